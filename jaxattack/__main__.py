@@ -1,0 +1,3 @@
+from jaxattack.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Bound propagation over a function's jaxpr."""

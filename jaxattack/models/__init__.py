@@ -1,0 +1,1 @@
+"""Models: the wrappers that attacks and bounds see, the networks, and their files."""

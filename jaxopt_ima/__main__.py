@@ -1,0 +1,3 @@
+from jaxopt_ima.cli import main
+
+main()

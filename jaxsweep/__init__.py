@@ -1,0 +1,8 @@
+"""What both toolkits need, once: grids, chunks, devices, resume, progress and the compile cache.
+
+The public names are listed in `__init__.pyi`; each is imported on first use.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,80 @@
+"""Algorithms and attacks by name, imported only when they are asked for."""
+
+import dataclasses
+import json
+import pkgutil
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxsweep.errors import InputError, suggest
+
+
+class Registry(Mapping[str, type]):
+    """Maps a name on the command line to a class, given as `module:Class`."""
+
+    def __init__(self, kind: str, entries: Mapping[str, str]) -> None:
+        self._kind, self._entries = kind, entries
+
+    def __getitem__(self, name: str) -> type:
+        return pkgutil.resolve_name(self._entries[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def name_of(self, instance: object) -> str:
+        """The registered name of an instance's class, or else the class's own name."""
+        kind = type(instance)
+        path = f"{kind.__module__}:{kind.__name__}"
+        return next((name for name, entry in self._entries.items() if entry == path), kind.__name__)
+
+    def build(self, name: str, parameters: Mapping[str, Any]) -> Any:
+        """An instance of the class called `name`. Parameters that are None keep their default."""
+        if name not in self._entries:
+            raise InputError(f"unknown {self._kind} {name!r}: {suggest(name, self)}")
+        given = {parameter: value for parameter, value in parameters.items() if value is not None}
+        require_parameters(self[name], given)
+        return self[name](**given)
+
+
+def require_parameters(kind: type, names: Mapping[str, Any]) -> None:
+    """Refuse names that are not fields of the dataclass `kind`."""
+    fields = [field.name for field in dataclasses.fields(kind)]
+    for name in names:
+        if name not in fields:
+            raise InputError(f"{kind.__name__} has no parameter {name!r}: {suggest(name, fields)}")
+
+
+def parse_value(text: str) -> Any:
+    """A parameter as typed on a command line: a number, `inf`, a fraction such as 8/255, a truth or a word."""
+    text = text.strip()
+    numerator, slash, denominator = text.partition("/")
+    try:
+        if text.lower() in ("true", "false"):
+            return json.loads(text.lower())
+        if slash:
+            return float(numerator) / float(denominator)
+        return int(text) if text.lstrip("+-").isdecimal() else float(text)
+    except (ValueError, ZeroDivisionError):
+        return text
+
+
+def parse_assignments(assignments: list[str] | None, option: str) -> dict[str, str]:
+    """`NAME=TEXT` arguments of `option` as a dictionary; dashes in a name stand for underscores."""
+    parsed: dict[str, str] = {}
+    for assignment in assignments or []:
+        name, _, text = assignment.partition("=")
+        name = name.strip().replace("-", "_")
+        if not name or not text:
+            raise InputError(f"{option} takes NAME=VALUE, not {assignment!r}")
+        if name in parsed:
+            raise InputError(f"{option} names {name!r} twice")
+        parsed[name] = text
+    return parsed
+
+
+def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
+    """The parameters given as `--set NAME=VALUE`."""
+    return {name: parse_value(text) for name, text in parse_assignments(assignments, "--set").items()}

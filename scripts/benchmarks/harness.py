@@ -1,0 +1,41 @@
+"""What a benchmark case reports, and how it is timed."""
+
+import dataclasses
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+SHARED = Path(__file__).resolve().parents[3] / "shared"
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One solver on one piece of work. A case yields ours first, then its peers under the same `work`."""
+
+    work: str
+    solver: str
+    first: float  # seconds of the first call, compilation included
+    warm: float  # seconds of the fastest later call
+    quality: str
+    peer: bool = False
+
+
+def timed(call: Callable[[], Any], repeats: int = 2) -> tuple[float, float, Any]:
+    """Seconds of the first call and of the fastest of `repeats` more, and the result."""
+    seconds = []
+    for _ in range(1 + repeats):
+        start = time.perf_counter()
+        result = jax.block_until_ready(call())
+        seconds.append(time.perf_counter() - start)
+    return seconds[0], min(seconds[1:] or seconds), result
+
+
+def command(package: str, *arguments: object) -> str:
+    """Run one of our commands in a new process, and return its standard output."""
+    line = [sys.executable, "-m", package, *map(str, arguments)]
+    return subprocess.run(line, check=True, capture_output=True, text=True).stdout
