@@ -1,0 +1,70 @@
+"""How far an example is from its image: Lp distances and structural similarity, for one pair."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+NORMS = (1, 2, math.inf)
+_WINDOW, _SIGMA = 11, 1.5
+_C1, _C2 = 0.01**2, 0.03**2
+
+
+def length(change: Array, norm: float) -> Array:
+    """The Lp norm of a whole array; `norm` is 0 (the entries that aren't zero), 1, 2 or `math.inf`."""
+    return jnp.linalg.vector_norm(change, ord=norm)
+
+
+def norm_name(norm: float) -> str:
+    return "L∞" if norm == math.inf else f"L{norm:g}"
+
+
+def ssim(image: Array, other: Array) -> Array:
+    """Structural similarity (Eq. 25) of two (H, W, C) images in [0, 1], averaged over pixels and channels.
+
+    The window is a Gaussian of 11 pixels with σ = 1.5. Borders are reflected, not cropped, so that a change
+    there counts like any other, and images smaller than the window work.
+    """
+    return ssim_to(image)(other)
+
+
+def ssim_to(image: Array) -> Callable[[Array], Array]:
+    """`ssim(image, ·)`, with the image's own statistics taken once."""
+    planes = jnp.moveaxis(image, -1, 0)
+    mean, square = _blur(jnp.stack([planes, planes**2]))
+    variance = square - mean**2
+
+    def similarity(other: Array) -> Array:
+        # Eq. 25 in terms of the change, which loses no digits when the images are close.
+        change = jnp.moveaxis(other - image, -1, 0)
+        shift, change_square, product = _blur(jnp.stack([change, change**2, change * planes]))
+        spread = change_square - shift**2
+        covariance = variance + product - shift * mean
+        luminance = 1 - shift**2 / (mean**2 + (mean + shift) ** 2 + _C1)
+        return jnp.mean(luminance * (1 - spread / (2 * covariance + spread + _C2)))
+
+    return similarity
+
+
+def _blur(planes: Array) -> Array:
+    """Filter the last two axes. Matrix products, since a convolution's gradient is slow in a loop on CPU."""
+    for _ in range(2):
+        window = _window_matrix(planes.shape[-1])
+        planes = jnp.matmul(planes.reshape(-1, len(window)), window, precision=lax.Precision.HIGHEST).reshape(
+            planes.shape
+        )
+        planes = jnp.swapaxes(planes, -1, -2)
+    return planes
+
+
+def _window_matrix(size: int) -> np.ndarray:
+    """Column j holds the weights of the window around position j."""
+    offsets = np.arange(_WINDOW) - _WINDOW // 2
+    weights = np.exp(-0.5 * (offsets / _SIGMA) ** 2)
+    sources = np.pad(np.arange(size), _WINDOW // 2, mode="symmetric")
+    matrix = np.zeros((size, size), np.float32)
+    for start, weight in enumerate(weights / weights.sum()):
+        matrix[sources[start : start + size], np.arange(size)] += weight
+    return matrix
