@@ -1,0 +1,229 @@
+"""A system as its owner describes it: named, validated, and with every number an exact decimal."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from jaxsweep.errors import suggest
+
+MAX_ROWS = {"tasks": 20_000, "partitions": 1_000, "nodes": 256, "delays": 250_000}
+MAX_DIGITS = 24  # on each side of the decimal point
+GROUPS = ("separate", "together", "replicas")
+
+Place = tuple[str | int, ...]  # a table, then a row's index and a field
+Fault = tuple[Place, str]
+
+
+def _bounded(number: Decimal) -> Decimal:
+    if number.adjusted() >= MAX_DIGITS or -int(number.as_tuple().exponent) > 2 * MAX_DIGITS:
+        raise ValueError(f"has more than {MAX_DIGITS} digits before the point or {2 * MAX_DIGITS} after it")
+    return number
+
+
+def _printable(name: str) -> str:
+    if re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", name):
+        raise ValueError(f"{name!r} holds a line break or another control character")
+    return unicodedata.normalize("NFC", name)
+
+
+Name = Annotated[
+    str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200), AfterValidator(_printable)
+]
+Amount = Annotated[Decimal, Field(ge=0), AfterValidator(_bounded)]
+Positive = Annotated[Decimal, Field(gt=0), AfterValidator(_bounded)]
+Share = Annotated[Decimal, Field(ge=0, le=1), AfterValidator(_bounded)]
+Cap = Annotated[Decimal, Field(gt=0, le=1), AfterValidator(_bounded)]
+Names = Annotated[tuple[Name, ...], Field(min_length=1)]
+Group = Annotated[tuple[Name, ...], Field(min_length=2)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        coerce_numbers_to_str=True,
+        defer_build=True,
+    )
+
+
+def _within_period(value: Decimal | None, info: ValidationInfo) -> Decimal | None:
+    period = info.data.get("period")
+    if value is not None and period is not None and value > period:
+        raise ValueError(f"{value} is longer than the period, {period}")
+    return value
+
+
+class Task(Record):
+    name: Name
+    wcet: Positive = Field(description="Worst-case execution time")
+    memory: Amount | None = None
+    period: Positive | None = Field(None, description="Time between releases; all tasks have one, or none")
+    deadline: Positive | None = Field(None, description="From the release; by default the period")
+    priority: int | None = Field(None, description="Highest runs first; by default the shortest deadline")
+    allowed: Names | None = Field(None, description="The only partitions that may hold the task")
+
+    _deadline = field_validator("deadline")(_within_period)
+
+
+class Partition(Record):
+    name: Name
+    period: Positive | None = Field(None, description="By default the frame of its node")
+    frame: Positive = Field(description="Processor time that the partition gets in each period")
+    memory: Positive | None = None
+    cap: Cap = Field(Decimal(1), description="The share of its time and of its memory that may be used")
+    allowed: Names | None = Field(None, description="The only nodes that may hold the partition")
+
+    _frame = field_validator("frame")(_within_period)
+
+
+class Node(Record):
+    name: Name
+    frame: Positive = Field(description="Length of the major frame")
+    memory: Positive | None = None
+    cap: Cap = Field(Decimal(1), description="The share of its time and of its memory that may be used")
+
+
+class Delay(Record):
+    """Counts once if the two partitions lie on different nodes."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+    source: Name = Field(alias="from")
+    to: Name
+    delay: Amount
+
+
+class Weights(Record):
+    """The processor's share of utilization on each level; the rest is memory's."""
+
+    tasks: Share = Decimal("0.5")
+    partitions: Share = Decimal("0.5")
+
+
+class Units(Record):
+    """Labels for reports. Export needs the time unit: s, ms, us or ns."""
+
+    time: Name | None = None
+    memory: Name | None = None
+
+
+class Inconsistent(ValueError):
+    """Rows that are each well formed, but don't agree with one another."""
+
+
+class System(Record):
+    """Tasks, partitions and nodes, with the rules that bind them."""
+
+    version: Literal[1, "1"] = Field(1, description="Version of this format")
+    name: Name | None = Field(None, description="A title for reports")
+    tasks: tuple[Task, ...] = Field((), max_length=MAX_ROWS["tasks"])
+    partitions: tuple[Partition, ...] = Field(min_length=1, max_length=MAX_ROWS["partitions"])
+    nodes: tuple[Node, ...] = Field((), max_length=MAX_ROWS["nodes"])
+    separate: tuple[Group, ...] = Field((), description="No two of a group share a partition, or a node")
+    together: tuple[Group, ...] = Field((), description="All of a group share a partition, or a node")
+    replicas: tuple[Group, ...] = Field((), description="Tasks that must end on different nodes")
+    delays: tuple[Delay, ...] = Field((), max_length=MAX_ROWS["delays"])
+    weights: Weights = Field(default_factory=Weights)
+    units: Units = Field(default_factory=Units)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if faults := list(inconsistencies(self.model_dump(exclude_none=True))):
+            raise Inconsistent("; ".join(f"{'.'.join(map(str, place))}: {text}" for place, text in faults))
+        return self
+
+
+def inconsistencies(data: Mapping[str, Any]) -> Iterator[Fault]:
+    """Faults between rows. Takes plain data and skips what is malformed, so that one pass finds all."""
+    tables = {table: _entries(data.get(table), dict) for table in MAX_ROWS}
+    kinds: dict[str, str] = {}
+    for table in ("tasks", "partitions", "nodes"):
+        for index, row in tables[table].items():
+            if (name := _name(row.get("name"))) in kinds:
+                yield (table, index, "name"), f"{name!r} is already a name among the {kinds[name]}"
+            elif name:
+                kinds[name] = table
+    if not data.get("tasks") and not data.get("nodes"):
+        yield (), "a system needs tasks or nodes, with its partitions"
+    yield from _missing_fields(tables)
+    yield from _wrong_references(data, tables, kinds)
+
+
+def _missing_fields(tables: Mapping[str, dict[int, Any]]) -> Iterator[Fault]:
+    tasks = tables["tasks"]
+    periodic = any("period" in row for row in tasks.values())
+    all_or_none = [("tasks", field) for field in ("period", "priority", "memory")]
+    for table, field in [*all_or_none, ("partitions", "memory"), ("nodes", "memory")]:
+        lacking = [index for index, row in tables[table].items() if field not in row]
+        if len(lacking) < len(tables[table]):
+            yield from (
+                ((table, index, field), f"missing, though other {table} have one") for index in lacking
+            )
+    if not periodic:
+        lacking = [index for index, row in tasks.items() if "deadline" not in row]
+        yield from ((("tasks", index, "deadline"), "missing") for index in lacking)
+    elif not tables["nodes"]:
+        for index, row in tables["partitions"].items():
+            if "period" not in row:
+                yield (
+                    ("partitions", index, "period"),
+                    "missing; periodic tasks need it where no node is given",
+                )
+
+
+def _wrong_references(
+    data: Mapping[str, Any], tables: Mapping[str, dict[int, Any]], kinds: Mapping[str, str]
+) -> Iterator[Fault]:
+    suggestions = 20  # each one reads all names
+
+    def refer(place: Place, value: Any, *wanted: str) -> Iterator[Fault]:
+        nonlocal suggestions
+        name = _name(value)
+        if not name or kinds.get(name) in wanted:
+            return
+        text = f"{name!r} is not among the {' or '.join(wanted)}"
+        choices = [known for known, kind in kinds.items() if kind in wanted] if suggestions > 0 else []
+        suggestions -= 1
+        if name in kinds:
+            yield place, f"{text}, but among the {kinds[name]}"
+        else:
+            yield place, f"{text}; {suggest(name, choices)}" if choices else text
+
+    for table, holders in (("tasks", "partitions"), ("partitions", "nodes")):
+        for index, row in tables[table].items():
+            for name in _entries(row.get("allowed"), object).values():
+                yield from refer((table, index, "allowed"), name, holders)
+    for index, row in tables["delays"].items():
+        for end in ("from", "to"):
+            yield from refer(("delays", index, end), row.get(end), "partitions")
+    for rule in GROUPS:
+        wanted = ("tasks",) if rule == "replicas" else ("tasks", "partitions")
+        for index, group in _entries(data.get(rule), list | tuple).items():
+            names = [name for member in group if (name := _name(member))]
+            for name in names:
+                yield from refer((rule, index), name, *wanted)
+            if len(set(names)) < len(names):
+                yield (rule, index), "names one member twice"
+            if {"tasks", "partitions"} <= {kinds.get(name) for name in names} & set(wanted):
+                yield (rule, index), "mixes tasks and partitions"
+
+
+def _entries(rows: Any, kind: Any) -> dict[int, Any]:
+    listed = rows if isinstance(rows, list | tuple) else ()
+    return {index: row for index, row in enumerate(listed) if isinstance(row, kind)}
+
+
+def _name(value: Any) -> str:
+    return unicodedata.normalize("NFC", str(value).strip()) if isinstance(value, str | int | Decimal) else ""
