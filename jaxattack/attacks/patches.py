@@ -1,0 +1,63 @@
+"""The threat model of one square patch with a bounded L2 change."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxattack.attacks.base import Goal, Limits, ScoreAttack
+from jaxsweep.pytree import static, traced
+
+INSIDE = 1 - 2e-6
+"""The share of a radius that is used, so that rounding leaves a change within it."""
+
+
+class PatchAttack(ScoreAttack):
+    """An attack that changes one square of side `patch`, by at most `epsilon` in L2."""
+
+    patch: int | None = static(None, low=1)  # m; a tenth of the image's shorter side by default
+    epsilon: float = traced(1.0, low=0)
+    queries: int = traced(1000, low=1)
+
+    def limits(self, goal: Goal) -> Limits:
+        return Limits(norm=2, radius=self.epsilon, patch=self.side(goal))
+
+    def side(self, goal: Goal) -> int:
+        return self.patch or max(min(goal.image.shape[:2]) // 10, 1)
+
+    def block(self, goal: Goal) -> tuple[int, int, int]:
+        """The shape of a patch, cut to the image."""
+        height, width, channels = goal.image.shape
+        return min(self.side(goal), height), min(self.side(goal), width), channels
+
+
+def cut(image: Array, corners: Array, block: tuple[int, ...]) -> Array:
+    """The patches (n, *block) of an image whose top left pixels are `corners` (n, 2)."""
+    return jax.vmap(lambda corner: jax.lax.dynamic_slice(image, (*corner, jnp.int32(0)), block))(corners)
+
+
+def paste(image: Array, corners: Array, patches: Array) -> Array:
+    """Copies (n, H, W, C) of an image, each with one of `patches` at its corner."""
+
+    def paste_one(corner: Array, patch: Array) -> Array:
+        return jax.lax.dynamic_update_slice(image, patch, (*corner, jnp.int32(0)))
+
+    return jax.vmap(paste_one)(corners, patches)
+
+
+def lengths(changes: Array) -> Array:
+    """The L2 norm of each of a batch of changes, never 0, shaped to divide them."""
+    squares = jnp.square(changes).sum(tuple(range(1, changes.ndim)), keepdims=True)
+    return jnp.sqrt(jnp.maximum(squares, 1e-24))
+
+
+def project(changes: Array, clean: Array, radius: float) -> Array:
+    """Shrink each change onto the L2 ball if it lies outside, and keep `clean + changes` in [0, 1]."""
+    return jnp.clip(changes * jnp.minimum(1, INSIDE * radius / lengths(changes)), -clean, 1 - clean)
+
+
+def stretch(directions: Array, clean: Array, radius: float) -> Array:
+    """Changes along `directions` that use the radius: what [0, 1] clips away goes to the other values."""
+    scale = radius / lengths(directions)
+    for _ in range(2):
+        scale *= jnp.minimum(radius / lengths(jnp.clip(scale * directions, -clean, 1 - clean)), 4) ** 1.5
+    return project(jnp.clip(scale * directions, -clean, 1 - clean), clean, radius)
