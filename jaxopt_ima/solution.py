@@ -1,0 +1,109 @@
+"""What `solve` returns: plain Python, by name, in the file's units."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Literal
+
+Status = Literal["optimal", "feasible", "infeasible", "unknown"]
+FORMAT_VERSION = 1
+COST_NAMES = {"tasks": "mean_finish_time", "partitions": "communication_delay"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    """One allocation that keeps every rule, with its objectives as the exact check computed them."""
+
+    utilization: float
+    cost: float  # mean finish time for tasks, communication delay for partitions
+    allocation: dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Closest:
+    """The least-violating allocation that was found, and a sentence for each rule that it breaks."""
+
+    allocation: dict[str, str]
+    broken: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Addition:
+    """More capacity for one partition or node."""
+
+    name: str
+    field: Literal["frame", "memory"]
+    amount: float
+
+
+@dataclasses.dataclass(frozen=True)
+class WhyNot:
+    """Why a level has no allocation, and what would give it one."""
+
+    reason: str  # the proof in a sentence, or what was tried
+    items: tuple[str, ...] = ()  # a small set of tasks or partitions, proved not to fit under `rules`
+    rules: tuple[str, ...] = ()
+    additions: tuple[Addition, ...] = ()  # all of these together admit an allocation
+
+
+@dataclasses.dataclass(frozen=True)
+class LevelSolution:
+    """The result for one level. `front` rises in utilization, and is empty unless one was found."""
+
+    level: str  # "tasks" or "partitions"
+    status: Status
+    method: str
+    front: tuple[Point, ...] = ()
+    lower_bounds: tuple[float, float] | None = None  # no allocation has less utilization, or less cost
+    closest: Closest | None = None  # these two are set when `front` is empty
+    why_not: WhyNot | None = None
+    note: str = ""  # what else a reader should know, such as that the search was cut short
+    seconds: float = dataclasses.field(default=0.0, compare=False)
+
+    @property
+    def cost_name(self) -> str:
+        return COST_NAMES[self.level]
+
+    def document(self) -> dict[str, Any]:
+        """This level's part of `solve --json`. It holds no times, so that equal runs print equal text."""
+        names = ("utilization", self.cost_name)
+        document: dict[str, Any] = {
+            "status": self.status,
+            "method": self.method,
+            "front": [
+                {"utilization": point.utilization, self.cost_name: point.cost, "allocation": point.allocation}
+                for point in self.front
+            ],
+        }
+        if self.lower_bounds:
+            document["lower_bounds"] = dict(zip(names, self.lower_bounds))
+        if self.closest:
+            document["least_violating"] = dataclasses.asdict(self.closest)
+        if self.why_not:
+            document["why_not"] = dataclasses.asdict(self.why_not)
+        if self.note:
+            document["note"] = self.note
+        return document
+
+
+@dataclasses.dataclass(frozen=True)
+class Solution:
+    """Both levels; one that the system lacks is None. Iterating gives those that it has.
+
+    Any point of one front may be combined with any point of the other, also under `replicas`.
+    """
+
+    tasks: LevelSolution | None
+    partitions: LevelSolution | None
+    interrupted: bool = False  # Ctrl-C ended the search early
+
+    def __iter__(self) -> Iterator[LevelSolution]:
+        return (level for level in (self.tasks, self.partitions) if level is not None)
+
+    @property
+    def feasible(self) -> bool:
+        return all(level.front for level in self)
+
+    def document(self) -> dict[str, Any]:
+        """What `solve --json` prints."""
+        levels = {level.level: level.document() for level in self}
+        return {"version": FORMAT_VERSION, **levels, "interrupted": self.interrupted}
