@@ -1,0 +1,272 @@
+"""A function's jaxpr as one flat list of operations. The only module that touches `jax.extend`."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+CALLS = frozenset({"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"})
+CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"})
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """An array in the graph: the argument, a constant, or the result of an operation."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    varies: bool = False  # whether it depends on the argument
+    constant: Any = None
+    source: "Operation | None" = None
+
+    @property
+    def made_by(self) -> str:
+        return self.source.name if self.source else ""
+
+    @property
+    def operands(self) -> tuple["Value", ...]:
+        return self.source.inputs if self.source else ()
+
+    def literal(self) -> float | None:
+        """Its number, if it is one scalar throughout and known while tracing."""
+        if self.made_by == "broadcast_in_dim" or (
+            self.made_by == "convert_element_type" and np.issubdtype(self.dtype, np.floating)
+        ):
+            inner = self.operands[0].literal()
+            return None if inner is None else float(np.asarray(inner, self.dtype))
+        if self.constant is None or self.shape or isinstance(self.constant, jax.Array):
+            return None
+        return float(np.asarray(self.constant))
+
+
+@dataclasses.dataclass(eq=False)
+class Operation:
+    primitive: Any
+    params: dict[str, Any]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return str(self.primitive.name)
+
+    def __call__(self, *arrays: Any, **changes: Any) -> Any:
+        """Apply the primitive to other arrays, with some parameters changed."""
+        return self.primitive.bind(*arrays, **self.primitive.get_bind_params({**self.params, **changes}))
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    argument: Value
+    operations: list[Operation]
+    output: Value
+
+    def needed_for(self, values: Iterable[Value]) -> list[Operation]:
+        """The operations on which these values depend, in order."""
+        wanted, needed = set(values), []
+        for operation in reversed(self.operations):
+            if wanted.intersection(operation.outputs):
+                wanted.update(operation.inputs)
+                needed.append(operation)
+        return needed[::-1]
+
+    def evaluate(self, argument: Any, value: Value, *, highest: bool = False) -> dict[Value, Any]:
+        """The arrays of `value` and of all it depends on. `highest` overrides the precision of products."""
+        arrays = {self.argument: argument}
+        for operation in self.needed_for([value]):
+            arrays.update((v, v.constant) for v in operation.inputs if v.constant is not None)
+            changes = full_precision(operation) if highest else {}
+            results = operation(*(arrays[v] for v in operation.inputs), **changes)
+            arrays.update(
+                zip(operation.outputs, results if operation.primitive.multiple_results else [results])
+            )
+        arrays.setdefault(value, value.constant)
+        return arrays
+
+
+def full_precision(operation: Operation) -> dict[str, Any]:
+    """The parameters that keep a product out of TF32 and bfloat16."""
+    return {"precision": (jax.lax.Precision.HIGHEST,) * 2} if "precision" in operation.params else {}
+
+
+def trace(function: Callable[[Any], Any], argument: Any, *, plain: bool = False) -> Graph:
+    """The graph of a function of one array to one array, with nested `jit` calls inlined.
+
+    With `plain`, functions with custom derivatives are inlined too, and scans are unrolled.
+    """
+    graph = _flatten(function, argument, CALLS | CUSTOM_DERIVATIVES if plain else CALLS)
+    if plain and any(operation.name == "scan" for operation in graph.operations):
+        with jax.disable_jit():
+            return _flatten(function, argument, CALLS | CUSTOM_DERIVATIVES)
+    return graph
+
+
+def _flatten(function: Callable[[Any], Any], argument: Any, inlined: frozenset[str]) -> Graph:
+    operations: list[Operation] = []
+
+    def walk(closed: Any, arguments: Sequence[Value]) -> list[Value]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        values = dict(zip(jaxpr.invars, arguments, strict=True))
+        for variable, array in zip(jaxpr.constvars, getattr(closed, "consts", ())):
+            values[variable] = Value(variable.aval.shape, variable.aval.dtype, constant=array)
+
+        def read(atom: Any) -> Value:
+            if isinstance(atom, core.Literal):
+                return Value(atom.aval.shape, atom.aval.dtype, constant=atom.val)
+            return values[atom]
+
+        for equation in jaxpr.eqns:
+            inputs = tuple(map(read, equation.invars))
+            if equation.primitive.name in inlined:
+                outputs = walk(
+                    next(equation.params[key] for key in _BODIES if key in equation.params), inputs
+                )
+            else:
+                operation = Operation(equation.primitive, equation.params, inputs)
+                varies = any(value.varies for value in inputs)
+                outputs = [
+                    Value(v.aval.shape, v.aval.dtype, varies, source=operation) for v in equation.outvars
+                ]
+                operation.outputs = tuple(outputs)
+                operations.append(operation)
+            values.update(zip(equation.outvars, outputs))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    # A new lambda each time: JAX caches traces by function, and the function may have captured tracers.
+    closed = jax.make_jaxpr(lambda array: function(array))(argument)
+    start = Value(closed.in_avals[0].shape, closed.in_avals[0].dtype, varies=True)
+    (output,) = walk(closed, [start])
+    return Graph(start, operations, output)
+
+
+_BODIES = ("jaxpr", "call_jaxpr", "fun_jaxpr")
+
+
+def before_softmax(function: Callable[[jax.Array], jax.Array], images: jax.Array) -> jax.Array:
+    """`function(images)`, stopped before a final softmax, log-softmax or single sigmoid. Same shape."""
+    graph = trace(function, images)
+    _, logits = find_logits(graph.output)
+    return jax.numpy.reshape(graph.evaluate(images, logits)[logits], graph.output.shape)
+
+
+def find_logits(scores: Value) -> tuple[str, Value]:
+    """What made the scores ("softmax", "log_softmax", "sigmoid" or "") and the value that went in."""
+    rows = scores.shape[0] if scores.shape else 1
+    if np.prod(scores.shape) == rows:
+        logit = sigmoid_argument(_source(scores))
+        return ("sigmoid", logit) if logit else ("", scores)
+    return _softmax(scores, rows) or ("", scores)
+
+
+def sigmoid_argument(value: Value) -> Value | None:
+    """z, if the value is `logistic(z)` or `1 / (1 + exp(-z))`."""
+    if value.made_by == "logistic":
+        return value.operands[0]
+    if value.made_by == "div" and value.operands[0].literal() == 1:
+        total = value.operands[1]
+    elif value.source and value.made_by == "integer_pow" and value.source.params["y"] == -1:
+        total = value.operands[0]
+    else:
+        return None
+    for one, power in (total.operands, total.operands[::-1]) if total.made_by == "add" else ():
+        if one.literal() == 1 and power.made_by == "exp" and power.operands[0].made_by == "neg":
+            logit = power.operands[0].operands[0]
+            return logit if logit.shape == value.shape else None
+    return None
+
+
+def _softmax(scores: Value, rows: int) -> tuple[str, Value] | None:
+    value = _source(scores)
+    if value.made_by in ("log", "exp"):
+        needs, gives = ("softmax", "log_softmax") if value.made_by == "log" else ("log_softmax", "softmax")
+        found = _softmax(value.operands[0], rows)
+        return (gives, found[1]) if found and found[0] == needs else None
+    if value.made_by not in ("div", "sub") or not _one_a_row(value.operands[1], rows):
+        return None
+    top, bottom = _source(value.operands[0]), _source(value.operands[1], spread=True)
+    if value.made_by == "div":
+        exponent = _summed_exponent(bottom, rows)
+        if exponent and top.made_by == "exp" and _same(top.operands[0], exponent):
+            return "softmax", _unshifted(exponent, rows)
+        return None
+    # z - log Σ exp z, or z - (log Σ exp(z - shift) + shift)
+    terms = bottom.operands if bottom.made_by == "add" else (bottom,)
+    for logarithm, *shift in (terms, terms[::-1]):
+        logarithm = _source(logarithm, spread=True)
+        exponent = _summed_exponent(logarithm.operands[0], rows) if logarithm.made_by == "log" else None
+        if exponent and shift:
+            matched = exponent.made_by == "sub" and _same(exponent.operands[1], shift[0], spread=True)
+            exponent = exponent.operands[0] if matched and _one_a_row(exponent.operands[1], rows) else None
+        if exponent and _same(top, exponent):
+            return "log_softmax", _unshifted(top, rows)
+    return None
+
+
+def _summed_exponent(total: Value, rows: int) -> Value | None:
+    """z, if `total` is the sum of exp(z) over each row."""
+    total = _source(total, spread=True)
+    if total.made_by == "abs":
+        total = _source(total.operands[0], spread=True)
+    if total.made_by != "reduce_sum" or np.prod(total.shape) != rows:
+        return None
+    terms = _source(total.operands[0])
+    by_rows = rows == 1 or (total.source and 0 not in total.source.params["axes"] and total.shape[0] == rows)
+    return terms.operands[0] if terms.made_by == "exp" and by_rows else None
+
+
+def _unshifted(value: Value, rows: int) -> Value:
+    """The value before one number, such as the maximum, was taken from each row."""
+    value = _source(value)
+    if value.made_by == "sub":
+        logits, shift = value.operands
+        if logits.shape == value.shape and shift.varies and _one_a_row(shift, rows):
+            return logits
+    return value
+
+
+def _one_a_row(value: Value, rows: int) -> bool:
+    """Whether all classes of an image get the same number."""
+    if value.source and value.made_by == "broadcast_in_dim":
+        inner, axes = value.operands[0], value.source.params["broadcast_dimensions"]
+        if all(axis == 0 or size == 1 for axis, size in zip(axes, inner.shape)):
+            return np.prod(inner.shape) in (1, rows)
+    size = np.prod(value.shape)
+    return bool(size == 1 or size == rows == value.shape[0])
+
+
+def _source(value: Value, *, spread: bool = False) -> Value:
+    """The value before steps that keep every number in its place, and with `spread` before broadcasts."""
+    while value.source:
+        name, inner = value.made_by, value.operands[0] if value.operands else value
+        kept = np.prod(inner.shape) == np.prod(value.shape)
+        if not (
+            name in ("copy", "copy_p", "stop_gradient", "squeeze")
+            or (name == "reshape" and value.source.params["dimensions"] is None)
+            or (name == "broadcast_in_dim" and (kept or spread))
+            or (name == "convert_element_type" and jax.numpy.issubdtype(value.dtype, np.floating))
+        ):
+            break
+        value = inner
+    return value
+
+
+def _same(first: Value, second: Value, *, spread: bool = False, depth: int = 12) -> bool:
+    """Whether two values are one, or were computed alike from the same values."""
+    first, second = _source(first, spread=spread), _source(second, spread=spread)
+    if first is second or (first.literal() is not None and first.literal() == second.literal()):
+        return True
+    if not (depth and first.source and second.source and len(first.source.outputs) == 1):
+        return False
+    alike = (first.made_by, first.shape, len(first.operands)) == (
+        second.made_by,
+        second.shape,
+        len(second.operands),
+    )
+    return (
+        alike
+        and first.source.params == second.source.params
+        and all(_same(a, b, depth=depth - 1) for a, b in zip(first.operands, second.operands))
+    )
