@@ -10,6 +10,7 @@ from .attacks.patch_search import PatchSearch as PatchSearch
 from .attacks.pgd import BIM as BIM
 from .attacks.pgd import FGSM as FGSM
 from .attacks.pgd import PGD as PGD
+from .attacks.random_patch import RandomPatch as RandomPatch
 from .attacks.sparse_rs import SparseRS as SparseRS
 from .attacks.square import Square as Square
 from .attacks.zoo import ZOO as ZOO

@@ -48,7 +48,7 @@ def require_parameters(kind: type, names: Mapping[str, Any]) -> None:
 
 
 def parse_value(text: str) -> Any:
-    """A parameter as typed on a command line: a number, `inf`, a fraction such as 8/255, a truth or a word."""
+    """A parameter as typed: a number, `inf`, a fraction such as 8/255, a truth value or a word."""
     text = text.strip()
     numerator, slash, denominator = text.partition("/")
     try:

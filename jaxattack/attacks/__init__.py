@@ -14,6 +14,7 @@ ATTACKS = Registry(
         "deepfool": "jaxattack.attacks.deepfool:DeepFool",
         "as-es": "jaxattack.attacks.ases:ASES",
         "patch-search": "jaxattack.attacks.patch_search:PatchSearch",
+        "random-patch": "jaxattack.attacks.random_patch:RandomPatch",
         "square": "jaxattack.attacks.square:Square",
         "one-pixel": "jaxattack.attacks.one_pixel:OnePixel",
         "corner-search": "jaxattack.attacks.corner_search:CornerSearch",

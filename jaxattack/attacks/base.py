@@ -1,17 +1,17 @@
 """What an attack is: one image's goal, the limits that an example must keep, and the two interfaces."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxattack.inputs import LEVELS
 from jaxattack.models.model import Model
 from jaxsweep.pytree import PyTree, static
 
 UNTARGETED = -1
-LEVELS = 255
 CROSSING = 1e-4
 """How far past the boundary, in logits, a search goes, so that rounding in another batch can't undo it."""
 
@@ -100,6 +100,11 @@ class ScoreAttack(Attack):
     A subclass has a traced field `queries`, the whole budget. Its caller counts the queries, cuts the last
     generation to fit, snaps the candidates, keeps the best one and stops at the first success.
     """
+
+    if TYPE_CHECKING:
+
+        @property
+        def queries(self) -> int: ...
 
     @abc.abstractmethod
     def init(self, key: Array, goal: Goal) -> Any: ...

@@ -1,0 +1,56 @@
+"""What `attack` returns."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+STATUSES = {
+    "success": "an example within the attack's limits, confirmed by scoring it again",
+    "not_found": "this attack found no example, which does not show that there is none",
+    "misclassified": "the clean image is already misclassified, so it was not attacked",
+    "no_gradient": "every gradient was zero or not finite: try an attack that needs only scores",
+    "unreachable": "the search did not reach the exact distance asked for inside [0, 1]",
+    "unstable_model": "the same image got different scores: the model is random, or in training mode",
+    "bad_scores": "the model's scores are not finite",
+    "rejected": "the search ended outside its limits, so the clean image is returned",
+    "interrupted": "the run was stopped before this image was finished",
+}
+DISTANCES = {0: "l0", 1: "l1", 2: "l2", np.inf: "linf"}
+VERDICTS = ("success", "not_found")
+"""The statuses that speak of the image. The others, but for `misclassified`, say that no fair try was made."""
+
+
+@dataclasses.dataclass(frozen=True)
+class AttackResult:
+    """NumPy arrays with one entry an image. Distances are in pixel units, on the scale of [0, 1]."""
+
+    adversarial: np.ndarray  # (N, H, W, C): the example if `success`, else the best try or the clean image
+    status: np.ndarray  # keys of STATUSES
+    queries: np.ndarray  # images that the model scored, the clean pass and the re-check included
+    correct: np.ndarray  # whether the clean image is classified rightly
+    predicted: np.ndarray  # the class of `adversarial`
+    l0: np.ndarray  # changed values: a colour pixel counts up to three times
+    l1: np.ndarray
+    l2: np.ndarray
+    linf: np.ndarray
+    ssim: np.ndarray
+    floor: np.ndarray  # ε_NNS, where the attack asked for it; else 0
+    interruption: BaseException | None = None  # Ctrl-C, or what a BlackBox raised
+
+    @property
+    def success(self) -> np.ndarray:
+        return self.status == "success"
+
+    @property
+    def success_rate(self) -> float:
+        """The share of the rightly classified images that fell; NaN if there are none."""
+        return float(self.success[self.correct].mean()) if self.correct.any() else float("nan")
+
+    def distance(self, norm: float) -> np.ndarray:
+        return getattr(self, DISTANCES[norm])
+
+    def columns(self) -> dict[str, Any]:
+        """Everything but the images, for a table with a row an image."""
+        names = "status success correct predicted queries l0 l1 l2 linf ssim floor"
+        return {name: getattr(self, name) for name in names.split()}

@@ -1,0 +1,169 @@
+"""Logits for any number of images, in batches that suit the model."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxattack.models.model import BlackBox, Model, as_scores, look_like_probabilities, to_logits
+from jaxsweep.devices import Devices, replicate, spread, working_bytes
+from jaxsweep.errors import InputError
+
+SMALLEST_BATCH = 8
+LARGEST_CPU_BATCH = 512
+LARGEST_BATCH = 16384
+BLACK_BOX_FLOATS = 2**21  # in a default batch: 256 small images, or 13 of 224 pixels
+
+Sent = Callable[[np.ndarray], None]
+
+
+def count_in(queries: np.ndarray, owners: np.ndarray) -> Sent:
+    """Counts each row that goes to the model as a query of its owner."""
+    return lambda rows: np.add.at(queries, owners[rows], 1)
+
+
+def _uncounted(rows: np.ndarray) -> None:
+    pass
+
+
+class Scorer(abc.ABC):
+    """The driver's one way to a model."""
+
+    batch_size: int
+    model: Model | None = None  # what the kernels may call
+    devices: Devices = None
+    failure: Exception | None = None  # what a black box raised
+
+    @abc.abstractmethod
+    def clean_logits(self, images: np.ndarray) -> np.ndarray:
+        """The first pass, which also tells whether the scores are probabilities."""
+
+    @abc.abstractmethod
+    def logits(self, images: np.ndarray | Array, rows: np.ndarray, sent: Sent = _uncounted) -> np.ndarray:
+        """Logits (len(rows), classes) of `images[rows]`. `sent` hears of each batch as it goes out."""
+
+    def _batches(self, rows: np.ndarray, sent: Sent) -> Iterator[np.ndarray]:
+        for start in range(0, len(rows), self.batch_size):
+            sent(batch := rows[start : start + self.batch_size])
+            yield batch
+
+
+def scorer_for(
+    model: Model | BlackBox, shape: tuple[int, ...], batch_size: int | None = None, devices: Devices = None
+) -> Scorer:
+    """A scorer for images of `shape` (H, W, C), whose batches hold at most `batch_size` of them."""
+    if batch_size is not None and (not isinstance(batch_size, int | np.integer) or batch_size < 1):
+        raise InputError(f"batch_size must be a whole number from 1, not {batch_size!r}")
+    if isinstance(model, BlackBox):
+        return BlackBoxScorer(model, batch_size or int(np.clip(BLACK_BOX_FLOATS // np.prod(shape), 1, 256)))
+    return ModelScorer(model, shape, batch_size, devices)
+
+
+def disagree(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Where two scorings of the same images differ by more than even half precision explains."""
+    return ~np.isclose(first, second, rtol=0.01, atol=0.01)
+
+
+class BlackBoxScorer(Scorer):
+    """Sends exactly the images asked for, never padding."""
+
+    def __init__(self, box: BlackBox, batch_size: int) -> None:
+        self.box, self.batch_size = box, batch_size
+
+    def clean_logits(self, images: np.ndarray) -> np.ndarray:
+        scores = self._scores(images, np.arange(len(images)))
+        if self.box.probabilities is None:
+            self.box = dataclasses.replace(self.box, probabilities=look_like_probabilities(scores))
+        return self._logits(scores)
+
+    def logits(self, images: np.ndarray | Array, rows: np.ndarray, sent: Sent = _uncounted) -> np.ndarray:
+        return self._logits(self._scores(np.asarray(images), rows, sent))
+
+    def _scores(self, images: np.ndarray, rows: np.ndarray, sent: Sent = _uncounted) -> np.ndarray:
+        answers = []
+        for batch in self._batches(rows, sent):
+            try:
+                answers.append(as_scores(np.array(self.box.predict(images[batch]), np.float64), len(batch)))
+            except Exception as error:
+                self.failure = error
+                raise
+        return np.concatenate(answers)
+
+    def _logits(self, scores: np.ndarray) -> np.ndarray:
+        if self.box.probabilities and scores.shape[1] == 1 and not look_like_probabilities(scores):
+            raise InputError("the model's one score left [0, 1]; if it is a logit, pass probabilities=False")
+        return to_logits(scores, bool(self.box.probabilities)).astype(np.float32)
+
+
+class ModelScorer(Scorer):
+    """Pads a last, short batch to one of a few sizes, so that few shapes are compiled."""
+
+    model: Model
+
+    def __init__(
+        self, model: Model, shape: tuple[int, ...], batch_size: int | None, devices: Devices
+    ) -> None:
+        self.model, self.devices = replicate(model, devices), devices
+        try:
+            self.activations = _floats(self.model, 2, shape) - _floats(self.model, 1, shape)
+        except InputError:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise InputError(f"the model can't be traced on images of shape {shape}: {cause}") from error
+        largest = LARGEST_CPU_BATCH if jax.default_backend() == "cpu" else LARGEST_BATCH
+        fitting = min(working_bytes(devices) // (4 * max(self.activations, 1)), largest * len(devices or [0]))
+        self.batch_size = batch_size or 2 ** max(fitting.bit_length() - 1, 1)
+
+    def clean_logits(self, images: np.ndarray) -> np.ndarray:
+        logits = self.logits(images, np.arange(len(images)))
+        if self.model.probabilities is None and logits.any(0).all() and look_like_probabilities(logits):
+            self.model = self.model.replace(probabilities=True)
+            return to_logits(logits, True)
+        return logits
+
+    def logits(self, images: np.ndarray | Array, rows: np.ndarray, sent: Sent = _uncounted) -> np.ndarray:
+        answers = []
+        for batch in self._batches(rows, sent):
+            padded = np.resize(batch, self._padded_size(len(batch)))
+            if isinstance(images, np.ndarray):
+                answers.append(_logits(self.model, images[padded], self.devices))
+            else:
+                answers.append(_logits(self.model, _take(images, padded), self.devices))
+        return np.concatenate(jax.device_get(answers))[: len(rows)]
+
+    def depends_on_batch(self, images: np.ndarray, logits: np.ndarray) -> bool:
+        """Whether an image scores otherwise among copies of itself, as under dropout or batch statistics."""
+        again = self.logits(images, np.zeros(min(len(images), self.batch_size), int))
+        return bool(np.isfinite(logits[0]).all() and disagree(again, logits[:1]).any())
+
+    def _padded_size(self, size: int) -> int:
+        power = max(1 << (size - 1).bit_length(), SMALLEST_BATCH)
+        return min(power * 3 // 4 if 16 < size <= power * 3 // 4 else power, self.batch_size)
+
+
+@functools.partial(jax.jit, static_argnames="devices")
+def _logits(model: Model, images: Array, devices: Devices = None) -> Array:
+    return spread(lambda batch, model: model.logits(batch), devices)(images, model)
+
+
+@jax.jit
+def _take(images: Array, rows: Array) -> Array:
+    return images.at[rows].get(mode="promise_in_bounds")
+
+
+def _floats(model: Model, count: int, shape: tuple[int, ...]) -> int:
+    """The size of everything that a forward pass over `count` images computes."""
+
+    def total(jaxpr: Any) -> int:
+        inner = [value for eqn in jaxpr.eqns for value in eqn.params.values() if hasattr(value, "eqns")]
+        own = sum(getattr(out.aval, "size", 0) for eqn in jaxpr.eqns for out in eqn.outvars)
+        return own + sum(map(total, inner))
+
+    return total(_logits.trace(model, jax.ShapeDtypeStruct((count, *shape), jnp.float32)).jaxpr)
