@@ -29,7 +29,7 @@ class Bandit(NamedTuple):
 
 
 class Strategy(NamedTuple):
-    """The search distribution. Cell k's covariance is diag(variance[k]) + Σₛ shares[s] · p pᵀ, p = paths[k, s]."""
+    """Cell k's covariance is diag(variance[k]) + Σₛ shares[s] · p pᵀ, where p is paths[k, s]."""
 
     mean: Array  # m (K, d)
     path: Array  # p (K, d)
