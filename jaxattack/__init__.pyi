@@ -26,3 +26,4 @@ from .models.loading import load_model as load_model
 from .models.model import BlackBox as BlackBox
 from .models.model import Model as Model
 from .results import AttackResult as AttackResult
+from .sweeping import sweep as sweep

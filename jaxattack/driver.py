@@ -31,6 +31,7 @@ def attack(
     batch_size: int | None = None,
     quantize: bool = False,
     progress: bool = False,
+    floors: Any = None,
     first_index: int = 0,
     devices: Devices = None,
 ) -> AttackResult:
@@ -41,6 +42,7 @@ def attack(
         targets: the class that each image, or all of them, must be taken for. None accepts any wrong class.
         batch_size: the most images in one call of the model. It changes no image's draws.
         quantize: search among 8-bit images, starting from the nearest one to each clean image.
+        floors: each image's certified radius in the attack's norm, if you have it already.
         first_index: the index of the first image in a larger set, from which its draws follow.
         devices: JAX devices to spread each batch over.
 
@@ -57,7 +59,9 @@ def attack(
     labels = as_labels(labels, *logits.shape)
     targets = _as_targets(targets, labels, logits.shape[1])
     floor = np.zeros(len(images), np.float32)
-    if method.floor_norm is not None:
+    if floors is not None:
+        floor[:] = floors
+    elif method.floor_norm is not None:
         from jaxattack.certification import certify
 
         floor[:] = certify(model, images, labels, norm=method.floor_norm).radius

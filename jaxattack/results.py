@@ -18,7 +18,7 @@ STATUSES = {
 }
 DISTANCES = {0: "l0", 1: "l1", 2: "l2", np.inf: "linf"}
 VERDICTS = ("success", "not_found")
-"""The statuses that speak of the image. The others, but for `misclassified`, say that no fair try was made."""
+"""The statuses that follow a fair try at a rightly classified image."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from .algorithms.msq_mode import MSQMODE as MSQMODE
 from .algorithms.nsga2 import NSGA2 as NSGA2
 from .algorithms.pps import PPS as PPS
 from .checker import check as check
+from .generator import generate as generate
 from .problem import Problem as Problem
 from .problem import partition_problem as partition_problem
 from .problem import task_problem as task_problem
@@ -15,4 +16,5 @@ from .reading import example as example
 from .reading import load as load
 from .solver import Solution as Solution
 from .solver import solve as solve
+from .sweeping import sweep as sweep
 from .system import System as System
