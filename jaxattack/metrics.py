@@ -32,9 +32,7 @@ def ssim(image: Array, other: Array) -> Array:
 
 def ssim_to(image: Array) -> Callable[[Array], Array]:
     """`ssim(image, ·)`, with the image's own statistics taken once."""
-    planes = jnp.moveaxis(image, -1, 0)
-    mean, square = _blur(jnp.stack([planes, planes**2]))
-    variance = square - mean**2
+    planes, mean, variance = _statistics(image)
 
     def similarity(other: Array) -> Array:
         # Eq. 25 in terms of the change, which loses no digits when the images are close.
@@ -46,6 +44,18 @@ def ssim_to(image: Array) -> Callable[[Array], Array]:
         return jnp.mean(luminance * (1 - spread / (2 * covariance + spread + _C2)))
 
     return similarity
+
+
+def masking(image: Array) -> Array:
+    """For each entry of `image`, the squared change that costs a unit of SSIM: large amid contrast."""
+    return jnp.moveaxis(1 / _blur(1 / (2 * _statistics(image)[2] + _C2)), 0, -1)
+
+
+def _statistics(image: Array) -> tuple[Array, Array, Array]:
+    """The image as planes (C, H, W), with the mean and the variance around each entry."""
+    planes = jnp.moveaxis(image, -1, 0)
+    mean, square = _blur(jnp.stack([planes, planes**2]))
+    return planes, mean, square - mean**2
 
 
 def _blur(planes: Array) -> Array:

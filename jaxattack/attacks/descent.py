@@ -1,0 +1,133 @@
+"""What the gradient attacks share: losses, one look at the model, and a walk that stops at a success."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxattack.attacks.base import CROSSING, UNTARGETED, Found, Goal, GradientAttack
+from jaxattack.attacks.geometry import Size, onto_grid
+from jaxattack.models.model import Model
+
+
+def look(model: Model, image: Array, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """One query: the logits at `image`, and the direction in which `loss(logits)` falls fastest."""
+
+    def scored(point: Array) -> tuple[Array, Array]:
+        logits = model.logits(point[None])[0]
+        return -loss(logits), logits
+
+    direction, logits = jax.grad(scored, has_aux=True)(image)
+    return logits, finite(direction)
+
+
+def finite(direction: Array) -> Array:
+    return jnp.where(jnp.isfinite(direction), direction, 0)
+
+
+def log_odds(goal: Goal, logits: Array) -> Array:
+    """The log-odds of the label, or against the target.
+
+    Its gradient points where cross-entropy's does, but doesn't vanish where the softmax saturates.
+    """
+    untargeted = goal.target == UNTARGETED
+    own = jnp.arange(len(logits)) == jnp.where(untargeted, goal.label, goal.target)
+    odds = jnp.where(own, logits, 0).sum() - jax.nn.logsumexp(jnp.where(own, -jnp.inf, logits))
+    return jnp.where(untargeted, odds, -odds)
+
+
+class Walk(NamedTuple):
+    change: Array  # where the search stands, off the 8-bit grid too
+    image: Array  # what the model sees of it
+    steps: Array
+    done: Array
+    had_gradient: Array
+    rivals: "Rivals | None" = None
+
+    @classmethod
+    def start(cls, change: Array, image: Array) -> "Walk":
+        return cls(change, image, jnp.int32(0), jnp.bool_(False), jnp.bool_(False))
+
+    def advance(self, won: Array, direction: Array, change: Array, image: Array, most: ArrayLike) -> "Walk":
+        """Stay if `won`, else move on; after `most` steps the last move is left for the driver to judge."""
+        return Walk(
+            change,
+            jnp.where(won, self.image, image),
+            self.steps + 1,
+            won | (self.steps + 1 >= most),
+            self.had_gradient | jnp.any(direction != 0),
+            self.rivals,
+        )
+
+
+class WalkingAttack(GradientAttack):
+    """An attack whose state is a `Walk`, with one query a step."""
+
+    def finished(self, state: Walk) -> Array:
+        return state.done
+
+    def found(self, state: Walk, goal: Goal) -> Found:
+        return Found(goal.snap(state.image), state.steps, state.had_gradient)
+
+
+def crossed(goal: Goal, logits: Array, confidence: ArrayLike = 0.0) -> Array:
+    return goal.margin(logits) < -CROSSING - confidence
+
+
+def shown(goal: Goal, change: Array, size: Size, level: ArrayLike) -> Array:
+    """The image for a change of size `level`: if the goal asks for it, an 8-bit one that is no farther."""
+    if goal.quantize:
+        change = onto_grid(goal.image, change, size, level)
+    return goal.snap(goal.image + change)
+
+
+class Rivals(NamedTuple):
+    """Which class a search aims at. The runner-up is not always the nearest, so several get a short trial."""
+
+    current: Array
+    tried: Array  # (classes,)
+    best: Array  # the class whose trial ended with the least score,
+    score: Array
+    change: Array  # and where it ended
+
+    @classmethod
+    def start(cls, model: Model, goal: Goal) -> "Rivals":
+        classes = jax.eval_shape(model.logits, goal.image[None]).shape[-1]
+        nobody, tried = jnp.int32(0), jnp.arange(classes) == goal.label
+        return cls(nobody, tried, nobody, jnp.float32(jnp.inf), jnp.zeros_like(goal.image))
+
+    def trials(self, goal: Goal, wanted: ArrayLike) -> Array:
+        """How many of the `wanted` trials make sense."""
+        return jnp.where(goal.target == UNTARGETED, jnp.clip(wanted, 1, len(self.tried) - 1), 1)
+
+    def look(self, model: Model, goal: Goal, image: Array, fresh: Array) -> tuple["Rivals", Array, Array]:
+        """`look` with the current class's margin; if `fresh`, turn first to the likeliest untried class."""
+        logits, direction = look(
+            model, image, lambda logits: self._opened(fresh, logits).margin(goal, logits)
+        )
+        return self._opened(fresh, logits), logits, direction
+
+    def _opened(self, fresh: Array, logits: Array) -> "Rivals":
+        current = jnp.where(fresh, jnp.argmax(jnp.where(self.tried, -jnp.inf, logits)), self.current)
+        return self._replace(current=current, tried=self.tried | (jnp.arange(len(logits)) == current))
+
+    def closed(self, ended: Array, last: Array, score: Array, change: Array) -> "Rivals":
+        """If a trial has `ended`, note its result; after the `last` one, return to the best class."""
+        better = ended & (score < self.score)
+        best = jnp.where(better, self.current, self.best)
+        return Rivals(
+            jnp.where(last, best, self.current),
+            self.tried,
+            best,
+            jnp.where(better, score, self.score),
+            jnp.where(better, change, self.change),
+        )
+
+    def margin(self, goal: Goal, logits: Array) -> Array:
+        """The label's lead over the current class or, with a target, the goal's own margin."""
+        classes = jnp.arange(len(logits))
+        lead = jnp.where(classes == goal.label, logits, 0) - jnp.where(classes == self.current, logits, 0)
+        return jnp.where(goal.target == UNTARGETED, lead.sum(), goal.margin(logits))

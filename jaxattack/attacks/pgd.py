@@ -1,0 +1,81 @@
+"""The fixed-radius baselines: FGSM (Goodfellow et al.), BIM (Kurakin et al.) and PGD (Madry et al.)."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxattack.attacks.base import Goal, Limits
+from jaxattack.attacks.descent import Walk, WalkingAttack, crossed, log_odds, look, shown
+from jaxattack.attacks.geometry import heading, into_ball, into_box, unblocked
+from jaxattack.metrics import NORMS, length
+from jaxattack.models.model import Model
+from jaxsweep.pytree import static, traced
+
+
+class _InBall(WalkingAttack):
+    epsilon: float = traced(1.0, low=0)
+    norm: float = static(2, choices=NORMS)
+
+    def limits(self, goal: Goal) -> Limits:
+        return Limits(self.norm, self.epsilon)
+
+    def init(self, key: Array, model: Model, goal: Goal) -> Walk:
+        return Walk.start(jnp.zeros_like(goal.image), goal.image)
+
+    def _shown(self, goal: Goal, change: Array) -> Array:
+        size = functools.partial(length, norm=self.norm)
+        return shown(goal, change, size, jnp.minimum(size(change), self.epsilon))
+
+    def _descend(
+        self,
+        state: Walk,
+        model: Model,
+        goal: Goal,
+        stride: ArrayLike,
+        steps: ArrayLike,
+        confidence: ArrayLike,
+    ) -> Walk:
+        logits, direction = look(model, state.image, functools.partial(log_odds, goal))
+        move = stride * self.epsilon * heading(unblocked(goal.image, state.change, direction), self.norm)
+        change = into_ball(goal.image, state.change + move, self.norm, self.epsilon)
+        won = crossed(goal, logits, confidence)
+        return state.advance(won, direction, change, self._shown(goal, change), steps)
+
+
+class FGSM(_InBall):
+    """One step of size `epsilon`, in pixel units, up the cross-entropy. A new `norm` compiles again."""
+
+    def step(self, state: Walk, model: Model, goal: Goal) -> Walk:
+        return self._descend(state, model, goal, stride=1.0, steps=1, confidence=0.0)
+
+
+class BIM(_InBall):
+    """Up to `steps` steps up the cross-entropy from the clean image, within `epsilon` of it.
+
+    A step is `stride` × `epsilon` long, by default 2.5 / `steps` of it. An image is finished once it is
+    misclassified by `confidence` logits. Only a new `norm` compiles again.
+    """
+
+    steps: int = traced(50, low=1)
+    stride: float | None = traced(None, above=0)
+    confidence: float = traced(0.0, low=0)
+
+    def step(self, state: Walk, model: Model, goal: Goal) -> Walk:
+        stride = 2.5 / self.steps if self.stride is None else self.stride
+        return self._descend(state, model, goal, stride, self.steps, self.confidence)
+
+
+class PGD(BIM):
+    """`BIM` from a random point of the ball."""
+
+    def init(self, key: Array, model: Model, goal: Goal) -> Walk:
+        draws = jax.random.uniform(key, (goal.image.size + 1,), jnp.float32, -1, 1)
+        noise = draws[1:].reshape(goal.image.shape)
+        if self.norm != math.inf:
+            noise *= draws[0] / length(noise, self.norm)
+        change = into_box(goal.image, self.epsilon * noise)
+        return Walk.start(change, self._shown(goal, change))
