@@ -1,0 +1,86 @@
+"""Adversarial examples as PNG files that are still adversarial when they are read back."""
+
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from jaxattack.attacks.base import CROSSING, UNTARGETED
+from jaxattack.inputs import LEVELS, as_pixels
+from jaxattack.models.model import BlackBox, Model
+from jaxattack.recheck import margins_of
+from jaxattack.scoring import scorer_for
+from jaxsweep.files import StrPath, atomic
+
+PNG_CHANNELS = (1, 2, 3, 4)
+_NAME = re.compile(r"\d{5,}_\d+_as_\d+\.png")
+_ROUNDING_PASSES = 14
+
+
+def to_bytes(images: np.ndarray) -> np.ndarray:
+    """The nearest uint8 images to floats on the scale of [0, 1]."""
+    return np.rint(np.clip(images, 0, 1) * LEVELS).astype(np.uint8)
+
+
+def to_png(image: np.ndarray) -> bytes:
+    """One (H, W, C) float image, rounded to 8 bits."""
+    buffer = io.BytesIO()
+    Image.fromarray(to_bytes(image[..., 0] if image.shape[-1] == 1 else image)).save(buffer, "png")
+    return buffer.getvalue()
+
+
+def to_eight_bits(
+    model: Model | BlackBox,
+    images: np.ndarray,
+    examples: np.ndarray,
+    labels: np.ndarray,
+    batch_size: int | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The least multiple of each example's change that is misclassified once rounded, and where there is one."""
+    scorer = scorer_for(model, images.shape[1:], batch_size)
+    best, untargeted = np.array(images), np.full_like(labels, UNTARGETED)
+    short, enough = np.zeros(len(images)), np.full(len(images), np.inf)
+    for round_ in range(_ROUNDING_PASSES):
+        growing = np.isinf(enough)
+        scale = np.where(growing, 1 + 0.004 * (3.0**round_ - 1), (np.maximum(short, 0.9) + enough) / 2)
+        moved = images + scale.astype(np.float32)[:, None, None, None] * (examples - images)
+        rounded = as_pixels(to_bytes(moved))
+        logits = scorer.clean_logits(rounded)
+        won = margins_of(logits, labels, untargeted) < -CROSSING - 1e-5 * np.abs(logits).max(1)
+        best[won], enough[won], short[~won] = rounded[won], scale[won], scale[~won]
+    return best, np.isfinite(enough)
+
+
+def save_examples(
+    folder: StrPath,
+    model: Model | BlackBox,
+    examples: np.ndarray,
+    labels: np.ndarray,
+    chosen: np.ndarray,
+    targets: Any = None,
+) -> dict[int, tuple[str, int]]:
+    """Save the `chosen` (a mask) examples as INDEX_LABEL_as_CLASS.png; give each one's file name and class.
+
+    Each file is decoded and classified alone first, and is left out unless it is still adversarial.
+    Files so named that an earlier run left in `folder` are removed, since this model may classify them rightly.
+    """
+    folder, saved = Path(folder), {}
+    scorer = scorer_for(model, examples.shape[1:], batch_size=1)
+    wanted = None if targets is None else np.broadcast_to(targets, len(examples))
+    for row in map(int, np.flatnonzero(chosen)):
+        png = to_png(examples[row])
+        decoded = np.asarray(Image.open(io.BytesIO(png))).reshape(1, *examples.shape[1:])
+        logits = scorer.logits(as_pixels(decoded), np.arange(1))[0]
+        predicted = int(logits.argmax())
+        if logits[predicted] > logits[labels[row]] and (wanted is None or predicted == wanted[row]):
+            saved[row] = f"{row:05d}_{labels[row]}_as_{predicted}.png", predicted
+            with atomic(folder / saved[row][0]) as file:
+                file.write(png)
+    current = {name for name, _ in saved.values()}
+    for path in folder.glob("*.png"):
+        if _NAME.fullmatch(path.name) and path.name not in current:
+            path.unlink()
+    return saved
