@@ -49,7 +49,7 @@ def attack(
     After Ctrl-C, or an exception in a `BlackBox`, it warns and returns the finished images; the others have
     the status `interrupted`, and `interruption` holds the cause.
     """
-    _require_fit(model, method)
+    require_fit(model, method)
     images = as_images(images, model.input_shape)
     if quantize:
         images = np.rint(images * LEVELS) / LEVELS
@@ -57,7 +57,7 @@ def attack(
     scorer = scorer_for(model, images.shape[1:], batch_size, devices)
     logits = scorer.clean_logits(images)
     labels = as_labels(labels, *logits.shape)
-    targets = _as_targets(targets, labels, logits.shape[1])
+    targets = as_targets(targets, labels, logits.shape[1])
     floor = np.zeros(len(images), np.float32)
     if floors is not None:
         floor[:] = floors
@@ -103,7 +103,7 @@ def _settle(
         recheck(result, harvest, scorer, goals, method)
 
 
-def _require_fit(model: Any, method: Any) -> None:
+def require_fit(model: Any, method: Any) -> None:
     if not isinstance(model, Model | BlackBox):
         raise InputError(f"model must be a Model or a BlackBox, not {type(model).__name__}: wrap it in one")
     if not isinstance(method, Attack):
@@ -117,7 +117,7 @@ def _require_fit(model: Any, method: Any) -> None:
         )
 
 
-def _as_targets(targets: Any, labels: np.ndarray, classes: int) -> np.ndarray:
+def as_targets(targets: Any, labels: np.ndarray, classes: int | None = None) -> np.ndarray:
     if targets is None:
         return np.full_like(labels, UNTARGETED)
     every = np.full(len(labels), targets) if np.ndim(targets) == 0 else targets

@@ -1,7 +1,7 @@
 """Batches spread over devices, and the memory that they may take."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -52,6 +52,16 @@ def working_bytes(devices: Devices) -> int:
         CPU_BYTES if device.platform == "cpu" else device.memory_stats()["bytes_limit"] // 4
         for device in devices or jax.local_devices()[:1]
     )
+
+
+def intermediate_sizes(jaxpr: Any) -> Iterator[int]:
+    """The number of elements in each array that a traced function computes, inner functions included."""
+    for equation in jaxpr.eqns:
+        yield from (getattr(result.aval, "size", 0) for result in equation.outvars)
+        for parameter in equation.params.values():
+            for inner in parameter if isinstance(parameter, tuple) else [parameter]:
+                if hasattr(inner, "eqns"):
+                    yield from intermediate_sizes(inner)
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -78,3 +78,9 @@ def parse_assignments(assignments: list[str] | None, option: str) -> dict[str, s
 def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
     """The parameters given as `--set NAME=VALUE`."""
     return {name: parse_value(text) for name, text in parse_assignments(assignments, "--set").items()}
+
+
+def parse_vary(assignments: list[str] | None) -> dict[str, list[Any]]:
+    """The axes given as `--vary NAME=V1,V2`."""
+    texts = parse_assignments(assignments, "--vary")
+    return {name: [parse_value(value) for value in text.split(",")] for name, text in texts.items()}
