@@ -24,7 +24,7 @@ class Front(NamedTuple):
 class Algorithm(PyTree, abc.ABC):
     """Every method sees one run; the driver and users batch them with `vmap`.
 
-    A run is `init`, which is its first generation, and `generations - 1` times `step`. The state is any
+    A run is `init`, then `generations` times `step`; `front` may be taken after any step. The state is any
     pytree of fixed shapes and types. Only the fields declared `static` compile again when they change.
     """
 
@@ -55,5 +55,5 @@ def optimize(key: Array, problem: Problem, algorithm: Algorithm) -> Front:
     >>> keys = jax.random.split(jax.random.key(0), 30)
     >>> fronts = jax.jit(jax.vmap(optimize, (0, None, None)))(keys, problem, MSQMODE())  # doctest: +SKIP
     """
-    state = advance(algorithm.init(key, problem), problem, algorithm, algorithm.generations - 1)
+    state = advance(algorithm.init(key, problem), problem, algorithm, algorithm.generations)
     return algorithm.front(state, problem)

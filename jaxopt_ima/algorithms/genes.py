@@ -1,0 +1,121 @@
+"""The real coding that the paper's five algorithms share, and the operators that vary it.
+
+Genes are (items, P) uint16: fractions of 1 in fixed point, so that sums wrap round and never leave [0, 1).
+The coding itself keeps to `allowed`, `together` and `max_moves`.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxopt_ima.algorithms.draws import Draws
+from jaxopt_ima.arrays import look_up, product, take
+from jaxopt_ima.problem import Problem
+
+BITS = 16
+ONE = 2**BITS
+GENE = jnp.uint16
+PAPER_MUTATION = 0.1
+MOST_MUTATIONS = 2.0
+
+
+def decode(problem: Problem, genes: Array) -> Array:
+    """Eq. 15: each gene picks one of the bins open to its item. Allocations (items, P), in kernel order."""
+    if problem.leader is not None:
+        genes = genes[problem.leader]
+    if problem.choices is None:
+        return _slots(problem, genes)
+    return look_up(problem.choices, _slots(problem, genes), axis=1)
+
+
+def limit_moves(draws: Draws, problem: Problem, genes: Array) -> Array:
+    """Send back to their origin the moves past `max_moves`, counting on from a random item."""
+    if problem.origin is None or problem.max_moves is None:
+        return genes
+    items, size = genes.shape
+    index, old = jnp.arange(items), problem.origin >= 0
+    leader = index if problem.leader is None else problem.leader
+    weight = jnp.zeros(items, jnp.int32).at[leader].add(old.astype(jnp.int32))
+    home = jnp.full(items, -1).at[leader].max(problem.origin)[:, None]
+    slot = home
+    if problem.choices is not None and problem.choice_counts is not None:
+        slot = (problem.choices == home).argmax(axis=1, keepdims=True)
+        # An item whose old bin is now closed to it must move, and that comes out of the same allowance.
+        forced = slot[:, 0] >= problem.choice_counts
+        allowance, weight = problem.max_moves - (weight * forced).sum(), weight * ~forced
+    else:
+        allowance = problem.max_moves
+    moves = jnp.where(_slots(problem, genes) != slot, weight[:, None], 0)
+    so_far, start = moves.cumsum(0), draws.below((1, size), items)
+    count = (
+        so_far - look_up(so_far - moves, start, axis=0) + jnp.where(index[:, None] < start, so_far[-1:], 0)
+    )
+    return jnp.where((moves > 0) & (count > allowance), _gene_of(problem, slot), genes)
+
+
+def uniform_genes(draws: Draws, shape: tuple[int, int]) -> Array:
+    return draws.bits(shape).astype(GENE)
+
+
+def chaotic_genes(noise: Array) -> Array:
+    """Eq. 14 with θ = 4: an orbit of the logistic map along each individual, from uniform genes `noise`.
+
+    Noise in the last bit keeps an orbit out of float32's short cycles, and the clip keeps it off 0 and 1.
+    """
+
+    def iterate(z: Array, jitter: Array) -> tuple[Array, Array]:
+        z = jnp.clip(product(4 * z, 1 - z) + (jitter - 0.5) / ONE, 1 / ONE, 1 - 1 / ONE)
+        return z, (z * ONE).astype(GENE)
+
+    uniform = noise.astype(jnp.float32) / ONE
+    return jax.lax.scan(iterate, uniform[-1], uniform)[1]
+
+
+def distinct_others(draws: Draws, own: Array, limit: ArrayLike) -> Array:
+    """(3, P) indices below `limit` that differ from one another and from `own` (P,)."""
+    first, second, third = (draws.below(own.shape, limit - taken) for taken in (1, 2, 3))
+    third += third >= second
+    second, third = second + (second >= first), third + (third >= first)
+    others = jnp.stack([first, second, third])
+    return others + (others >= own[None])
+
+
+def differential(draws: Draws, genes: Array, donors: Array, scale: Array, crossover_rate: Array) -> Array:
+    """DE/rand/1/bin with `donors` (3, P), and F and CR as scalars or (P,)."""
+    items, size = genes.shape
+    forced = draws.below((size,), items)
+    scale, crossover_rate = (jnp.broadcast_to(rate, (size,)) for rate in (scale, crossover_rate))
+    donors, forced, scale, crossover_rate = jax.lax.optimization_barrier(
+        (donors, forced, scale, crossover_rate)
+    )
+    base, plus, minus = (take(genes, donor).astype(jnp.int32) for donor in donors)
+    mutant = base + ((plus - minus) * scale[None]).astype(jnp.int32)
+    crossed = draws.uniform(genes.shape) < crossover_rate[None]
+    return jnp.where(crossed | (jnp.arange(items)[:, None] == forced[None]), mutant.astype(GENE), genes)
+
+
+def crossover(draws: Draws, mothers: Array, fathers: Array, rate: ArrayLike) -> Array:
+    """Uniform crossover for a share `rate` of the pairs; the other children copy their mother."""
+    mated = draws.uniform((1, mothers.shape[1])) < rate
+    return jnp.where(mated & (draws.bits(mothers.shape) >> 31 == 1), fathers, mothers)
+
+
+def mutate(draws: Draws, genes: Array, rate: ArrayLike | None) -> Array:
+    """Draw each gene anew with probability `rate`: by default the paper's 0.1, but at most 2 genes a child."""
+    if rate is None:
+        rate = min(PAPER_MUTATION, MOST_MUTATIONS / len(genes))
+    bits = draws.bits(genes.shape)
+    return jnp.where((bits >> BITS).astype(jnp.int32) < rate * ONE, bits.astype(GENE), genes)
+
+
+def _slot_counts(problem: Problem) -> Array | int:
+    return problem.bins if problem.choice_counts is None else problem.choice_counts[:, None]
+
+
+def _slots(problem: Problem, genes: Array) -> Array:
+    return genes.astype(jnp.int32) * _slot_counts(problem) >> BITS
+
+
+def _gene_of(problem: Problem, slots: Array) -> Array:
+    return ((slots + 0.5) * (ONE / _slot_counts(problem))).astype(GENE)

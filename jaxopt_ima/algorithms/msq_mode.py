@@ -1,0 +1,141 @@
+"""MSQ-MODE: multi-stage, Q-learning, multi-objective differential evolution (the paper's Algorithm 1)."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_ima.algorithms import agents
+from jaxopt_ima.algorithms.archive import Archive, Points, thin
+from jaxopt_ima.algorithms.draws import Draws
+from jaxopt_ima.algorithms.evolution import Evolutionary, Population, State, dominates
+from jaxopt_ima.algorithms.genes import chaotic_genes, differential, distinct_others, uniform_genes
+from jaxopt_ima.algorithms.settling import has_settled, new_history, record
+from jaxopt_ima.arrays import product, take
+from jaxopt_ima.evaluation import Scores
+from jaxopt_ima.problem import Problem
+from jaxsweep.pytree import static, traced
+
+
+class Memory(NamedTuple):
+    agents: agents.Agents
+    priority: Array  # (constraints,) each one's place in the order in which they are added
+    stage: Array  # how many constraints count; stage 0 finds their priority
+    age: Array  # generations done in this stage
+    history: Array
+
+
+class MSQMODE(Evolutionary):
+    """Differential evolution whose constraints come in one by one, the most often broken first.
+
+    All stages together take `population_size` × `generations` evaluations. The three switches are traced,
+    so an ablation compiles nothing.
+    """
+
+    chaotic_start: bool = traced(True, choices=(True, False))  # else uniform
+    q_learning: bool = traced(True, choices=(True, False))  # else F and CR keep their first values
+    stages: bool = traced(True, choices=(True, False))  # else all constraints count from the start
+    learning_rate: float = traced(0.1, low=0, high=1)
+    discount: float = traced(0.9, low=0, high=1)
+    exploration: float = traced(0.1, low=0, high=1)  # ε of the agents
+    penalty: float = traced(10.0, low=0)  # Eq. 16–17
+    final_share: float = traced(0.5, low=0, high=1)  # of the generations, at least, for the last stage
+    switch_threshold: float = traced(1e-3, low=0)  # ε of Eq. 20
+    window: int = static(20, low=1, high=10_000)  # l
+
+    def initial_memory(self, draws: Draws, problem: Problem, population: Population) -> Memory:
+        constraints = len(population.scores.violations)
+        stage = jnp.where(self.stages & (self._longest_stage(constraints) > 0), 0, constraints)
+        learners = agents.new_agents(draws, self.population_size)
+        return Memory(
+            learners, jnp.arange(constraints), stage.astype(jnp.int32), jnp.int32(0), new_history(self.window)
+        )
+
+    def breed(self, draws: Draws, state: State, problem: Problem) -> tuple[Array, Memory]:
+        memory, size = state.memory, self.population_size
+        learners = agents.act(
+            draws, memory.agents, self.exploration, self.q_learning & (memory.age > 0)
+        )  # line 19
+        donors = distinct_others(draws, jnp.arange(size), size)
+        children = differential(
+            draws, state.population.genes, donors, learners.scale, learners.crossover_rate
+        )
+        # Under `vmap` a `cond` would run in every generation; this loop runs only when some run needs it.
+        children, _ = jax.lax.while_loop(
+            lambda carry: carry[1],
+            lambda _: (self._first_of_stage(draws, state.archive), jnp.array(False)),
+            (children, memory.age == 0),
+        )
+        return children, memory._replace(agents=learners)
+
+    def select(
+        self, draws: Draws, state: State, children: Population, problem: Problem
+    ) -> tuple[Population, Memory]:
+        memory, first = state.memory, state.memory.age == 0
+        counted = memory.priority < memory.stage
+        parent = self._fitness(state.population.scores, counted, problem)
+        child = self._fitness(children.scores, counted, problem)
+        better, worse = dominates(child, parent), dominates(parent, child)
+        accepted = first | better | (~worse & _is_fair_trade(child, parent))  # line 22
+        population = state.population.updated(accepted, children)
+
+        outcome = jnp.where(
+            better, agents.CHILD_DOMINATES, jnp.where(worse, agents.PARENT_DOMINATES, agents.NEITHER)
+        )
+        outcome = jnp.where(first, agents.NEITHER, outcome).astype(jnp.int32)
+        learners = agents.learn(
+            memory.agents, outcome, jnp.where(first, 0, self.learning_rate), self.discount
+        )  # line 23
+        fitness = jnp.where(accepted, child[0], parent[0]), jnp.where(accepted, child[1], parent[1])
+        memory = memory._replace(agents=learners, age=memory.age + 1, history=record(memory.history, fitness))
+        return population, self._next_stage(memory, population.scores)
+
+    def _fitness(self, scores: Scores, counted: Array, problem: Problem) -> tuple[Array, Array]:
+        """Eq. 16–19, with the constraints that count in this stage."""
+        violations = jnp.where(counted[:, None], scores.violations, 0)
+        penalty = product(self.penalty, scores._replace(violations=violations).violation)
+        mean = 1 if problem.wcet is None else (1 << problem.cost_shift) / problem.items
+        return scores.utilization + penalty, product(scores.cost, mean) + penalty
+
+    def _first_of_stage(self, draws: Draws, archive: Archive) -> Array:
+        """Lines 9–13: the archive, cut down by SPEA2's rule or filled up with new individuals."""
+        size = self.population_size
+        noise = uniform_genes(draws, (len(archive.members), size))
+        fresh = jnp.where(self.chaotic_start, chaotic_genes(noise), noise)
+        points = Points(archive.utilization, archive.cost, jnp.arange(self.archive_size))
+        if self.archive_size > size:
+            points = thin(points, size)
+        # Spread out in the archive's order, each member meets a weight that suits its end of the front.
+        slot, count = jnp.arange(size), jnp.isfinite(points.cost).sum()
+        spacing = size // jnp.maximum(count, 1)
+        member = slot // spacing
+        seated = (slot % spacing == spacing // 2) & (member < count)
+        members = take(archive.members, take(points.source, jnp.where(seated, member, 0)))
+        return jnp.where(seated[None], members, fresh)
+
+    def _next_stage(self, memory: Memory, scores: Scores) -> Memory:
+        """Lines 5–7 and 14–17."""
+        constraints = len(memory.priority)
+        over = has_settled(memory.history, memory.age, self.switch_threshold)
+        over = (over | (memory.age >= self._longest_stage(constraints))) & (memory.stage < constraints)
+        # The infeasibility rates, as counts; equal ones keep the constraints' order.
+        broken = (scores.violations > 0).sum(1) * constraints - jnp.arange(constraints)
+        priority = jnp.where(memory.stage == 0, (broken[:, None] > broken[None]).sum(0), memory.priority)
+        return memory._replace(
+            priority=priority, stage=memory.stage + over, age=jnp.where(over, 0, memory.age)
+        )
+
+    def _longest_stage(self, constraints: int) -> Array:
+        return (
+            jnp.floor(product(1 - self.final_share, self.generations) + 0.5).astype(jnp.int32) // constraints
+        )
+
+
+def _is_fair_trade(child: tuple[Array, Array], parent: tuple[Array, Array]) -> Array:
+    """Whether the child's relative gain outweighs its loss. Utilization's weight falls from 1 to 0 along
+    the population, so that individuals spread over the front."""
+    size = len(child[0])
+    weight = jnp.arange(size, dtype=jnp.float32) + 0.5
+    utilization = product(size - weight, product(child[0] - parent[0], child[1] + parent[1]))
+    return utilization <= product(weight, product(parent[1] - child[1], child[0] + parent[0]))

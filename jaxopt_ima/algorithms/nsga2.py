@@ -1,0 +1,40 @@
+"""NSGA-II (Deb et al. 2002) with constrained dominance."""
+
+from jax import Array
+
+from jaxopt_ima.algorithms.draws import Draws
+from jaxopt_ima.algorithms.evolution import Evolutionary, Population, State, random_at_first
+from jaxopt_ima.algorithms.genes import crossover, mutate
+from jaxopt_ima.algorithms.survival import by_front_and_crowding, survivors, tournament
+from jaxopt_ima.arrays import take
+from jaxopt_ima.problem import Problem
+from jaxsweep.pytree import static, traced
+
+
+class Genetic(Evolutionary):
+    """What NSGA-II and CCMO share: binary tournaments, uniform crossover and mutation."""
+
+    crossover_rate: float = traced(0.9, low=0, high=1)  # the share of children with two parents
+    mutation_rate: float | None = traced(None, low=0, high=1)  # of each gene; the default is `mutate`'s
+    group_size: int = static(128, low=2, high=2048)  # larger populations compete in groups of this many
+
+    def children_of(self, draws: Draws, genes: Array, count: int) -> Array:
+        """`count` children of a population that is kept best first."""
+        mothers, fathers = (take(genes, tournament(draws, count, self.population_size)) for _ in range(2))
+        return mutate(draws, crossover(draws, mothers, fathers, self.crossover_rate), self.mutation_rate)
+
+
+class NSGA2(Genetic):
+    """Survival by non-dominated front and crowding distance, without duplicates."""
+
+    def breed(self, draws: Draws, state: State, problem: Problem) -> tuple[Array, None]:
+        children = self.children_of(draws, state.population.genes, self.population_size)
+        return random_at_first(draws, state, children), None
+
+    def select(
+        self, draws: Draws, state: State, children: Population, problem: Problem
+    ) -> tuple[Population, None]:
+        # Children come first, so that one with its parent's scores replaces it and the search can drift.
+        everyone = children.joined(state.population)
+        best = survivors(by_front_and_crowding, everyone.criteria, self.population_size, self.group_size)
+        return everyone.at(best), None

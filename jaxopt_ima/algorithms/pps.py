@@ -1,0 +1,58 @@
+"""Push and pull search (Fan et al. 2019): first ignore the constraints, then tighten a tolerance ε."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_ima.algorithms.decomposition import Decomposition
+from jaxopt_ima.algorithms.draws import Draws
+from jaxopt_ima.algorithms.evolution import Population, State
+from jaxopt_ima.algorithms.settling import has_settled, new_history, record
+from jaxopt_ima.arrays import product
+from jaxopt_ima.problem import Problem
+from jaxsweep.pytree import static, traced
+
+
+class Memory(NamedTuple):
+    tolerance: Array  # ε; infinite while pushing
+    first_tolerance: Array  # ε₀
+    history: Array
+
+
+class PPS(Decomposition):
+    """Subproblems are Tchebycheff distances."""
+
+    neighbours: int = static(10, low=4, high=1000)
+    replacements: int = traced(2, low=1)
+    longest_push: float = traced(0.25, low=0, high=1)  # the share of the run after which the pull is forced
+    pull_end: float = traced(0.9, above=0, high=1)  # T: the share of the run from which ε is 0
+    shrink: float = traced(0.95, low=0, high=1)  # 1 − τ
+    feasible_share: float = traced(0.95, low=0, high=1)  # α
+    switch_threshold: float = traced(1e-3, low=0)  # ε of Eq. 20
+    window: int = static(20, low=1, high=10_000)  # l
+
+    def scalarized(self, objectives: Array, weights: Array) -> Array:
+        return jnp.maximum(objectives[0] * weights[0], objectives[1] * weights[1])
+
+    def initial_memory(self, draws: Draws, problem: Problem, population: Population) -> Memory:
+        return Memory(jnp.float32(jnp.inf), jnp.float32(0), new_history(self.window))
+
+    def select(
+        self, draws: Draws, state: State, children: Population, problem: Problem
+    ) -> tuple[Population, Memory]:
+        memory, done = state.memory, state.generation + 1
+        population = self.replaced(draws, state, children, memory.tolerance)
+        scores = population.scores
+        history = record(memory.history, (scores.utilization, scores.cost))
+        pushing = jnp.isinf(memory.tolerance)
+        switch = has_settled(history, done, self.switch_threshold) | (
+            done >= self.longest_push * self.generations
+        )
+        first = jnp.where(pushing, scores.violation.max(), memory.first_tolerance)
+
+        left = 1 - done / product(self.pull_end, self.generations)
+        few_feasible = (scores.violation == 0).sum() < self.feasible_share * self.population_size
+        pulled = jnp.where(few_feasible, self.shrink * memory.tolerance, product(first, product(left, left)))
+        tolerance = jnp.where(pushing, jnp.where(switch, first, jnp.inf), pulled)
+        return population, Memory(jnp.where(left > 0, tolerance, 0), first, history)

@@ -1,0 +1,46 @@
+"""Array operations for kernels whose last axis is the population, and whose results must not depend on
+how runs are batched."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_LONGEST_COUNTED = 512
+
+
+def product(first: ArrayLike, second: ArrayLike) -> Array:
+    """first · second, rounded before anything is added to it.
+
+    XLA fuses a product into a sum, or doesn't, depending on the shapes; the last bit would follow.
+    """
+    return jnp.minimum(jnp.multiply(first, second), LARGEST_FLOAT)
+
+
+def take(values: Array, columns: Array) -> Array:
+    """values[..., columns] for columns (n,) known to be in range."""
+    index = jnp.broadcast_to(columns, values.shape[:-1] + columns.shape)
+    return look_up(values, index, axis=-1)
+
+
+def look_up(values: Array, index: Array, axis: int) -> Array:
+    """`take_along_axis` for indices known to be in range."""
+    return jnp.take_along_axis(values, index, axis, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def order_by(keys: Sequence[Array]) -> Array:
+    """The stable order of (n,) keys, the first deciding. On short arrays, counting beats XLA's sort."""
+    index = jnp.arange(len(keys[0]))
+    if len(index) > _LONGEST_COUNTED:
+        return jax.lax.sort((*keys, index), num_keys=len(keys))[-1]
+    before = functools.reduce(
+        lambda later, key: jnp.where(key[:, None] == key[None], later, key[:, None] < key[None]),
+        reversed(keys),
+        index[:, None] < index[None],
+    )
+    return index.at[before.sum(0)].set(index, mode="promise_in_bounds", unique_indices=True)
