@@ -136,7 +136,7 @@ def _block(
 
 
 def _fingerprint(model: Model | BlackBox, images: np.ndarray) -> dict[str, Any]:
-    """What tells one model from another. A black box is known only by its name: a probe would cost queries."""
+    """What tells one model from another. A black box has only its name: a probe would cost queries."""
     if isinstance(model, BlackBox):
         return {"function": getattr(model.predict, "__qualname__", None)}
     scorer = scorer_for(model, images.shape[1:])

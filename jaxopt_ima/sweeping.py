@@ -150,7 +150,7 @@ def _runs(
         whole, rest = jnp.divmod(algorithm.generations, snapshots)
         parts = jnp.arange(1, snapshots + 1)
         generations = jnp.maximum(whole * parts + rest * parts // snapshots, 1)
-        state, fronts = jax.lax.scan(stretch, algorithm.init(key, problem), jnp.diff(generations, prepend=1))
+        state, fronts = jax.lax.scan(stretch, algorithm.init(key, problem), jnp.diff(generations, prepend=0))
         return algorithm.front(state, problem), (generations, *fronts)
 
     return spread(jax.vmap(one, (0, None)), devices)((seeds, values), (key, problem, algorithm))

@@ -1,6 +1,7 @@
 """A sweep's folder: its manifest and chunks, and reading them back."""
 
 import functools
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -118,7 +119,8 @@ def _by_run(chunk: Chunk, table: str) -> list[Table]:
     columns = _read(chunk, table)
     ends = np.searchsorted(columns.pop("run"), np.arange(chunk.last - chunk.first + 1))
     return [
-        {name: values[start:end] for name, values in columns.items()} for start, end in zip(ends, ends[1:])
+        {name: values[start:end] for name, values in columns.items()}
+        for start, end in itertools.pairwise(ends)
     ]
 
 

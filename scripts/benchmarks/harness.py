@@ -1,8 +1,10 @@
 """What a benchmark case reports, and how it is timed."""
 
 import dataclasses
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any
 import jax
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
+_COMMANDS_CACHE = tempfile.TemporaryDirectory()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,7 @@ def timed(call: Callable[[], Any], repeats: int = 2) -> tuple[float, float, Any]
 
 
 def command(package: str, *arguments: object) -> str:
-    """Run one of our commands in a new process, and return its standard output."""
+    """Run one of our commands in a new process, and return its output. The first finds its cache empty."""
     line = [sys.executable, "-m", package, *map(str, arguments)]
-    return subprocess.run(line, check=True, capture_output=True, text=True).stdout
+    environment = {"JAX_COMPILATION_CACHE_DIR": _COMMANDS_CACHE.name, **os.environ}
+    return subprocess.run(line, check=True, capture_output=True, text=True, env=environment).stdout

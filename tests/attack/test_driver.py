@@ -1,0 +1,166 @@
+"""What `attack` does for every method: inputs, counts, statuses, and stopping."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxattack as ja
+from jaxattack.attacks.base import Limits
+from jaxsweep import InputError
+
+KEY = jax.random.key(0)
+RANDOM = np.random.default_rng(1)
+IMAGES = RANDOM.integers(0, 256, (20, 6, 9, 1)).astype(np.uint8)
+PIXELS = IMAGES.astype(np.float32) / 255
+WEIGHTS = RANDOM.normal(size=(54, 4)).astype(np.float32)
+GRADIENT, SCORES = ja.PGD(epsilon=0.2, norm=2, steps=10), ja.SparseRS(queries=40, pixels=1)
+
+
+def linear(weights, images):
+    return (images.reshape(len(images), -1) - 0.5) @ weights
+
+
+MODEL, LABELS = ja.Model(linear, WEIGHTS), linear(WEIGHTS, PIXELS).argmax(1)
+
+
+def run(model=MODEL, method=GRADIENT, images=IMAGES, labels=LABELS, **options):
+    return ja.attack(KEY, model, images, labels, method, **options)
+
+
+@pytest.mark.parametrize("method", [GRADIENT, SCORES])
+def test_refilled_lanes_change_no_result(method):
+    whole, refilled = run(method=method), run(method=method, batch_size=3)
+    assert 0 < whole.success.sum() < len(IMAGES)
+    np.testing.assert_array_equal(whole.queries, refilled.queries)
+    np.testing.assert_allclose(whole.adversarial, refilled.adversarial, atol=1e-5)
+
+
+def test_misclassified_images_are_counted_apart_and_left_alone():
+    labels = np.where(np.arange(20) < 5, (LABELS + 1) % 4, LABELS)
+    result = run(labels=labels)
+    assert list(result.status[:5]) == ["misclassified"] * 5
+    assert not result.success[:5].any() and (result.queries[:5] == 1).all()
+    np.testing.assert_array_equal(result.adversarial[:5], PIXELS[:5])
+    assert result.success_rate == result.success[5:].mean()
+    assert np.isnan(run(labels=(LABELS + 1) % 4).success_rate)
+
+
+def test_a_saturated_softmax_weakens_no_attack():
+    sharp = ja.Model(lambda weights, images: jax.nn.softmax(100 * linear(weights, images)), WEIGHTS)
+    np.testing.assert_array_equal(run(sharp).success, run().success)
+    box = ja.BlackBox(lambda images: np.asarray(jax.nn.softmax(5 * linear(WEIGHTS, images))))
+    np.testing.assert_array_equal(run(box, SCORES).queries, run(method=SCORES).queries)
+
+
+def test_an_ensemble_of_probabilities_is_attacked_in_logarithms():
+    def ensemble(weights, images):
+        return (jax.nn.softmax(3 * linear(weights, images)) + jax.nn.softmax(4 * linear(weights, images))) / 2
+
+    assert run(ja.Model(ensemble, WEIGHTS)).success.sum() >= run().success.sum() - 1
+
+
+@pytest.mark.parametrize("head", [lambda score: score, jax.nn.sigmoid])
+def test_a_single_score_means_two_classes(head):
+    def apply(weights, images):
+        return head(linear(weights, images)[:, 0])
+
+    labels = linear(WEIGHTS, PIXELS)[:, 0] > 0
+    box = ja.BlackBox(lambda images: apply(WEIGHTS, images))
+    for result in (run(ja.Model(apply, WEIGHTS), labels=labels), run(box, SCORES, labels=labels)):
+        assert result.correct.all() and result.success.any()
+        assert ((linear(WEIGHTS, result.adversarial)[:, 0] > 0) != labels)[result.success].all()
+
+
+def test_quantized_examples_survive_being_saved():
+    result = run(quantize=True)
+    saved = np.rint(result.adversarial * 255).astype(np.uint8)
+    np.testing.assert_array_equal(saved.astype(np.float32) / 255, result.adversarial)
+    assert result.success.any() and (np.argmax(MODEL(saved), 1) != LABELS)[result.success].all()
+    assert result.l2.max() <= 0.2 + 1e-5
+
+
+def test_a_model_without_gradients_is_not_called_robust():
+    flat = ja.Model(lambda weights, images: linear(weights, jnp.round(images * 255) / 255), WEIGHTS)
+    result = run(flat)
+    assert "not_found" not in result.status and "no_gradient" in result.status
+
+
+def test_random_and_training_models_are_named():
+    def batch_statistics(weights, images):
+        return linear(weights, images - images.mean(0, keepdims=True))
+
+    assert set(run(ja.Model(batch_statistics, WEIGHTS)).status) == {"unstable_model"}
+    noise = np.random.default_rng(0)
+    box = ja.BlackBox(lambda images: linear(WEIGHTS, images) + noise.normal(size=(len(images), 4)))
+    result = run(box, SCORES)
+    assert (result.status[result.correct] == "unstable_model").mean() > 0.8
+
+
+def test_scores_that_are_not_finite_are_named():
+    assert set(run(ja.Model(linear, WEIGHTS * np.nan)).status) == {"bad_scores"}
+
+
+def test_a_kernel_that_breaks_its_limits_is_not_believed():
+    class Overreaching(ja.SparseRS):
+        def limits(self, goal):
+            return Limits(radius=1e-3)
+
+    result = run(method=Overreaching(queries=40, pixels=1))
+    assert "rejected" in result.status and not result.success.any()
+    np.testing.assert_array_equal(result.adversarial, PIXELS)
+
+
+@pytest.mark.parametrize("queries", [1, 2, 3, 7])
+def test_tiny_budgets_are_kept(queries):
+    seen = []
+    box = ja.BlackBox(lambda images: seen.append(len(images)) or linear(WEIGHTS, images))
+    result = run(box, SCORES.replace(queries=queries))
+    assert result.queries.max() <= queries and result.queries.sum() == sum(seen)
+
+
+@pytest.mark.parametrize("error", [ConnectionError("gone"), KeyboardInterrupt()])
+def test_finished_images_are_kept_when_a_black_box_stops(error):
+    seen = []
+
+    def predict(images):
+        seen.append(len(images))
+        if len(seen) == 25:
+            raise error
+        return linear(WEIGHTS, images)
+
+    with pytest.warns(UserWarning, match="unfinished"):
+        result = run(ja.BlackBox(predict), SCORES)
+    whole, done = run(method=SCORES), result.status != "interrupted"
+    assert result.interruption is error and 0 < done.sum() < len(IMAGES)
+    np.testing.assert_array_equal(result.status[done], whole.status[done])
+    assert result.queries.sum() == sum(seen)
+
+
+def test_images_are_converted_where_that_is_certain():
+    expected, knowing = MODEL(PIXELS), MODEL.replace(input_shape=(6, 9, 1))
+    for images in (IMAGES, IMAGES.astype(int), PIXELS[..., 0], PIXELS.astype(float) - 3e-8):
+        np.testing.assert_allclose(MODEL(images), expected, atol=1e-5)
+    np.testing.assert_allclose(knowing(PIXELS.transpose(0, 3, 1, 2)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"images": PIXELS * 255}, "divide by 255"),
+        ({"images": PIXELS - 0.5}, "normalise"),
+        ({"images": PIXELS.transpose(0, 3, 1, 2)}, "channels first"),
+        ({"images": PIXELS[0]}, "one image"),
+        ({"images": PIXELS * np.nan}, "NaN"),
+        ({"images": PIXELS[:, :5]}, "can't be traced"),
+        ({"labels": LABELS[:3]}, r"shape \(20,\)"),
+        ({"labels": LABELS + 4}, "from 0 to 3"),
+        ({"targets": LABELS}, "differ"),
+        ({"batch_size": 0}, "batch_size"),
+        ({"model": ja.BlackBox(print)}, "needs gradients"),
+        ({"model": linear}, "wrap"),
+    ],
+)
+def test_bad_input_names_its_cause(changes, cause):
+    with pytest.raises(InputError, match=cause):
+        run(**changes)
