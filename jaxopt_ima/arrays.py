@@ -22,6 +22,34 @@ def product(first: ArrayLike, second: ArrayLike) -> Array:
     return jnp.minimum(jnp.multiply(first, second), LARGEST_FLOAT)
 
 
+def computed_once(values: Array) -> Array:
+    """The integers `values`, kept out of the loops that read them.
+
+    XLA's CPU backend would compute an individual's draws again for each of its genes, and it ignores
+    `optimization_barrier` when it fuses. It doesn't fuse through a loop, even one that never runs.
+    """
+
+    def through_loop(values: Array) -> Array:
+        never = jax.lax.optimization_barrier(jnp.array(False))
+        return jax.lax.while_loop(
+            lambda carry: carry[0], lambda carry: (~carry[0], ~carry[1]), (never, values)
+        )[1]
+
+    return jax.lax.platform_dependent(values, cpu=through_loop, default=lambda values: values)
+
+
+@jax.custom_batching.custom_vmap
+def in_any_run(flag: Array) -> Array:
+    """Whether a scalar is true in this run or any other of its batch. A `cond` on it stays a branch under
+    `vmap`, so rare work is skipped; the branch must do no harm to the runs whose own flag is false."""
+    return flag
+
+
+@in_any_run.def_vmap
+def _in_any_run_of_batch(size: int, batched: Sequence[bool], flags: Array) -> tuple[Array, bool]:
+    return in_any_run(flags.any()), False
+
+
 def take(values: Array, columns: Array) -> Array:
     """values[..., columns] for columns (n,) known to be in range."""
     index = jnp.broadcast_to(columns, values.shape[:-1] + columns.shape)

@@ -54,7 +54,8 @@ def evaluate(problem: Problem, allocations: Array) -> Scores:
     if misplaced := _misplacements(problem, allocations):
         violations.append(functools.reduce(operator.add, misplaced))
     used = _weighted(problem.time, time) + _weighted(problem.memory, memory)
-    utilization = (used / problem.divisor[:, None]).max(0)  # Eq. 5, 11
+    # Eq. 5, 11. These floats order as their bits do, and XLA hands a small maximum of floats to a slow library.
+    utilization = (used / problem.divisor[:, None]).view(jnp.int32).max(0).view(jnp.float32)
     return Scores(utilization, cost.astype(jnp.float32), jnp.stack(violations).astype(jnp.float32))
 
 
@@ -82,26 +83,17 @@ def _running_loads(allocations: Array, demand: Array, bins: int) -> tuple[Array,
     items, size = allocations.shape
     blocks = -(-items // _BLOCK)
     length = -(-items // blocks)
-    up_to = np.tri(length, dtype=bool).T[:, :, None]
-
-    def within(block: Array, demand: Array) -> tuple[Array, Array]:
-        counted = jnp.where(up_to, demand[:, None, None], 0)
-        running = jnp.where(block[:, None] == block[None], counted, 0).sum(0)
-        return running, _loads(block, demand[:, None], bins)
-
-    def add_block(loads: Array, block: tuple[Array, Array]) -> tuple[Array, Array]:
-        running, added = within(*block)
-        return loads + added, running + look_up(loads, block[0], axis=0)
-
-    if blocks == 1:
-        return within(allocations, demand)
+    up_to = np.tri(length, dtype=bool).T[None, :, :, None]
     padding = (0, blocks * length - items)
-    pieces = (
-        jnp.pad(allocations, (padding, (0, 0))).reshape(blocks, length, size),
-        jnp.pad(demand, padding).reshape(blocks, length),
-    )
-    loads, running = jax.lax.scan(add_block, jnp.zeros((bins, size), demand.dtype), pieces)
-    return running.reshape(-1, size)[:items], loads
+    places = jnp.pad(allocations, (padding, (0, 0))).reshape(blocks, length, size)
+    demands = jnp.pad(demand, padding).reshape(blocks, length, 1)
+    counted = jnp.where(up_to, demands[..., None], 0)
+    running = jnp.where(places[:, :, None] == places[:, None], counted, 0).sum(1)
+    added = jax.vmap(_loads, (0, 0, None))(places, demands, bins)
+    if blocks == 1:
+        return running[0], added[0]
+    loads = added.cumsum(0)
+    return (running + look_up(loads - added, places, axis=1)).reshape(-1, size)[:items], loads[-1]
 
 
 def _shortfall(test: DemandTest, allocations: Array, bins: int) -> Array:

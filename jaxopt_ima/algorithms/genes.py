@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_ima.algorithms.draws import Draws
-from jaxopt_ima.arrays import look_up, product, take
+from jaxopt_ima.arrays import computed_once, look_up, product, take
 from jaxopt_ima.problem import Problem
 
 BITS = 16
@@ -84,21 +84,22 @@ def distinct_others(draws: Draws, own: Array, limit: ArrayLike) -> Array:
 def differential(draws: Draws, genes: Array, donors: Array, scale: Array, crossover_rate: Array) -> Array:
     """DE/rand/1/bin with `donors` (3, P), and F and CR as scalars or (P,)."""
     items, size = genes.shape
-    forced = draws.below((size,), items)
-    scale, crossover_rate = (jnp.broadcast_to(rate, (size,)) for rate in (scale, crossover_rate))
-    donors, forced, scale, crossover_rate = jax.lax.optimization_barrier(
-        (donors, forced, scale, crossover_rate)
+    rates = (jnp.broadcast_to(rate * ONE / 4, (size,)).astype(jnp.int32) for rate in (scale, crossover_rate))
+    *donor, forced, scale, crossover_rate = computed_once(
+        jnp.stack([*donors, draws.below((size,), items), *rates])
     )
-    base, plus, minus = (take(genes, donor).astype(jnp.int32) for donor in donors)
-    mutant = base + ((plus - minus) * scale[None]).astype(jnp.int32)
-    crossed = draws.uniform(genes.shape) < crossover_rate[None]
-    return jnp.where(crossed | (jnp.arange(items)[:, None] == forced[None]), mutant.astype(GENE), genes)
+    base, plus, minus = (take(genes, index).astype(jnp.int32) for index in donor)
+    mutant = base + ((plus - minus) * scale[None] >> BITS - 2)
+    crossed = (draws.bits(genes.shape) >> BITS + 2).astype(jnp.int32) < crossover_rate[None]
+    return _either(crossed | (jnp.arange(items)[:, None] == forced[None]), mutant.astype(GENE), genes)
 
 
-def crossover(draws: Draws, mothers: Array, fathers: Array, rate: ArrayLike) -> Array:
-    """Uniform crossover for a share `rate` of the pairs; the other children copy their mother."""
-    mated = draws.uniform((1, mothers.shape[1])) < rate
-    return jnp.where(mated & (draws.bits(mothers.shape) >> 31 == 1), fathers, mothers)
+def crossover(draws: Draws, genes: Array, mothers: Array, fathers: Array, rate: ArrayLike) -> Array:
+    """Uniform crossover for a share `rate` of the pairs, given by index; the other children copy their mother."""
+    fathers = jnp.where(draws.uniform(mothers.shape) < rate, fathers, mothers)
+    mothers, fathers = computed_once(jnp.stack([mothers, fathers]))
+    paternal = (draws.bits((len(genes), len(mothers))) >> 31).astype(jnp.int32)
+    return look_up(genes, mothers[None] + paternal * (fathers - mothers)[None], axis=1)
 
 
 def mutate(draws: Draws, genes: Array, rate: ArrayLike | None) -> Array:
@@ -106,7 +107,13 @@ def mutate(draws: Draws, genes: Array, rate: ArrayLike | None) -> Array:
     if rate is None:
         rate = min(PAPER_MUTATION, MOST_MUTATIONS / len(genes))
     bits = draws.bits(genes.shape)
-    return jnp.where((bits >> BITS).astype(jnp.int32) < rate * ONE, bits.astype(GENE), genes)
+    return _either((bits >> BITS).astype(jnp.int32) < rate * ONE, bits.astype(GENE), genes)
+
+
+def _either(condition: Array, first: Array, second: Array) -> Array:
+    """`where` in bit masks. In a loop with look-ups `where` becomes a branch, which random draws mispredict."""
+    mask = -condition.astype(GENE)
+    return first & mask | second & ~mask
 
 
 def _slot_counts(problem: Problem) -> Array | int:

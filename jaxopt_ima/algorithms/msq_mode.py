@@ -12,7 +12,7 @@ from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolution import Evolutionary, Population, State, dominates
 from jaxopt_ima.algorithms.genes import chaotic_genes, differential, distinct_others, uniform_genes
 from jaxopt_ima.algorithms.settling import has_settled, new_history, record
-from jaxopt_ima.arrays import product, take
+from jaxopt_ima.arrays import in_any_run, product, take
 from jaxopt_ima.evaluation import Scores
 from jaxopt_ima.problem import Problem
 from jaxsweep.pytree import static, traced
@@ -61,11 +61,11 @@ class MSQMODE(Evolutionary):
         children = differential(
             draws, state.population.genes, donors, learners.scale, learners.crossover_rate
         )
-        # Under `vmap` a `cond` would run in every generation; this loop runs only when some run needs it.
-        children, _ = jax.lax.while_loop(
-            lambda carry: carry[1],
-            lambda _: (self._first_of_stage(draws, state.archive), jnp.array(False)),
-            (children, memory.age == 0),
+        first = memory.age == 0
+        children = jax.lax.cond(
+            in_any_run(first),
+            lambda: jnp.where(first, self._first_of_stage(draws, state.archive), children),
+            lambda: children,
         )
         return children, memory._replace(agents=learners)
 

@@ -6,7 +6,6 @@ from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolution import Evolutionary, Population, State, random_at_first
 from jaxopt_ima.algorithms.genes import crossover, mutate
 from jaxopt_ima.algorithms.survival import by_front_and_crowding, survivors, tournament
-from jaxopt_ima.arrays import take
 from jaxopt_ima.problem import Problem
 from jaxsweep.pytree import static, traced
 
@@ -20,8 +19,10 @@ class Genetic(Evolutionary):
 
     def children_of(self, draws: Draws, genes: Array, count: int) -> Array:
         """`count` children of a population that is kept best first."""
-        mothers, fathers = (take(genes, tournament(draws, count, self.population_size)) for _ in range(2))
-        return mutate(draws, crossover(draws, mothers, fathers, self.crossover_rate), self.mutation_rate)
+        mothers, fathers = (tournament(draws, count, self.population_size) for _ in range(2))
+        return mutate(
+            draws, crossover(draws, genes, mothers, fathers, self.crossover_rate), self.mutation_rate
+        )
 
 
 class NSGA2(Genetic):

@@ -39,7 +39,7 @@ def survivors(rule: Rule, candidates: Array, size: int, group_size: int) -> Arra
 
 def tournament(draws: Draws, count: int, size: int) -> Array:
     """The winners of `count` binary tournaments in a population of `size` that is kept best first."""
-    return jax.lax.optimization_barrier(jnp.minimum(draws.below((count,), size), draws.below((count,), size)))
+    return jnp.minimum(draws.below((count,), size), draws.below((count,), size))
 
 
 def by_front_and_crowding(candidates: Array, size: int) -> Array:
