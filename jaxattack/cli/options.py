@@ -1,0 +1,132 @@
+"""The options that choose a model and its data, for every subcommand."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from jaxsweep.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxattack.opening import Subject
+
+DEFAULT_MODEL = "mnist-mlp"
+DEFAULT_DATA = "digits"
+
+
+DataOption = Annotated[
+    str,
+    typer.Option(
+        metavar="SOURCE",
+        help="digits, mnist, cifar10, an .npz or .npy file, a folder of photos, or an archive.",
+    ),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class DataOptions:
+    """How to read the data: the arguments of `open_data`."""
+
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Use only N images.")] = None
+    labels: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The CSV or .npy file of labels, if it is not found.")
+    ] = None
+    classes: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LIST", help="The model's output for each class: cat,dog or cat=3,dog=5 or a file."
+        ),
+    ] = None
+    resize: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Scale the shorter side to SIZE, or to HEIGHTxWIDTH.")
+    ] = None
+    crop: Annotated[str | None, typer.Option(metavar="SIZE", help="Then cut this out of the centre.")] = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs(DataOptions):
+    """A model and its data."""
+
+    model: Annotated[
+        str,
+        typer.Option(
+            metavar="SOURCE",
+            help="A name from `jaxattack models`, a trained folder, FILE.onnx or module:function.",
+        ),
+    ] = DEFAULT_MODEL
+    data: DataOption = DEFAULT_DATA
+    layout: Annotated[
+        Literal["nchw", "nhwc"] | None,
+        typer.Option(
+            case_sensitive=False, help="ONNX: channels first or last, if the file does not show it."
+        ),
+    ] = None
+    input_range: Annotated[
+        int | None, typer.Option(metavar="1|255", help="ONNX: white's value, if the file does not show it.")
+    ] = None
+    mean: Annotated[
+        str | None, typer.Option(metavar="R,G,B", help="ONNX: subtract this from pixels in [0, 1] first.")
+    ] = None
+    deviation: Annotated[
+        str | None, typer.Option("--deviation", "--std", metavar="R,G,B", help="ONNX: then divide by this.")
+    ] = None
+    onnx_output: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="ONNX: the output with the scores, if there are several."),
+    ] = None
+    allow_chance: Annotated[
+        bool, typer.Option("--allow-chance", help="Go on even if clean accuracy is near chance.")
+    ] = False
+
+    def open(self, model: str | None = None) -> "Subject":
+        """Load the model (or another) and the data, and show clean accuracy on standard error."""
+        from jaxattack.opening import open_subject
+
+        onnx = {
+            "layout": self.layout,
+            "input_range": self.input_range,
+            "mean": _numbers("--mean", self.mean),
+            "deviation": _numbers("--deviation", self.deviation),
+            "output": self.onnx_output,
+        }
+        data = {field.name: getattr(self, field.name) for field in dataclasses.fields(DataOptions)}
+        given = {name: value for name, value in onnx.items() if value is not None}
+        return open_subject(self.model if model is None else model, self.data, given, data, self.allow_chance)
+
+
+def _numbers(option: str, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(number) for number in text.split(",")]
+    except ValueError:
+        raise InputError(f"{option} must be numbers with commas between them, not {text!r}") from None
+
+
+def with_inputs(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of the command's first parameter, an `Inputs` or `DataOptions`, as options.
+
+    A command may declare one of them itself, to change its type or default; it then gets the value too.
+    """
+    first, *own = inspect.signature(command).parameters.values()
+    declared = {parameter.name for parameter in own}
+    fields = inspect.signature(first.annotation).parameters
+    added = sorted(
+        (parameter for name, parameter in fields.items() if name not in declared),
+        key=lambda parameter: parameter.name not in ("model", "data"),
+    )
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        command(
+            first.annotation(**{name: values[name] for name in fields}),
+            **{name: values[name] for name in declared},
+        )
+
+    parameters = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*added[:2], *own, *added[2:])
+    ]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

@@ -1,0 +1,105 @@
+"""Labelled images from files, folders, archives or a name. Nothing here imports JAX or loads a pickle."""
+
+import dataclasses
+import numbers
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxattack.data import arrays, downloads, folders
+from jaxattack.data.classes import Classes, number_labels, read_classes
+from jaxattack.data.dataset import Dataset, Found
+from jaxattack.data.fitting import Fit, Size, as_size
+from jaxattack.inputs import as_images
+from jaxsweep.errors import InputError, suggest
+from jaxsweep.files import StrPath
+
+__all__ = ["Dataset", "load_data", "open_data"]
+
+DIGITS = Path(__file__).with_name("digits.npz")
+NAMES = ("digits", *downloads.NAMES)
+MOST_BYTES = 8 * 2**30  # of float32 pixels in memory at once
+
+
+def load_data(source: StrPath = "digits", **options: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Images, as float32 (N, H, W, C) in [0, 1], and their int32 labels. `options` are `open_data`'s."""
+    data = open_data(source, **options)
+    return in_memory(data), data.labels
+
+
+def in_memory(data: Dataset) -> np.ndarray:
+    """All of the images, as float32."""
+    if (size := 4 * int(np.prod(data.images.shape))) > MOST_BYTES:
+        raise InputError(
+            f"{len(data.labels):,} images of shape {data.images.shape[1:]} take {size / 2**30:.0f} GiB, and the most "
+            f"is {MOST_BYTES >> 30}: use --limit or --resize, or `open_data` to read them in batches"
+        )
+    return as_images(data.images[:], data.images.shape[1:])
+
+
+def open_data(
+    source: StrPath = "digits",
+    *,
+    limit: int | None = None,
+    resize: Size | None = None,
+    crop: Size | None = None,
+    classes: Classes | None = None,
+    labels: StrPath | None = None,
+    split: str = "test",
+    model: Any = None,
+) -> Dataset:
+    """Open a data set, leaving photos on disk until `images[...]` asks for them.
+
+    source: "digits", "mnist", "cifar10", an .npz or .npy file, a folder, an archive, or a CSV of labels.
+    limit: the first images; from class folders, as evenly as possible from every class.
+    resize, crop: scale the shorter side to a number, or to (height, width); then cut out the centre.
+    classes: names in the order of the model's outputs, a dict from name to output, or a file of either.
+    labels: the file with the labels, where it is not found by its name.
+    split: "train" or "test", where the source holds both.
+    model: photos are fitted to its `input_shape`, and names are looked up in its `class_names`.
+    """
+    if limit is not None and (not isinstance(limit, numbers.Integral) or limit < 1):
+        raise InputError(f"limit must be a whole number from 1, not {limit!r}")
+    if split not in ("train", "test"):
+        raise InputError(f"split must be 'train' or 'test', not {split!r}")
+    fit = Fit(as_size("resize", resize), as_size("crop", crop), getattr(model, "input_shape", None))
+    mapping = None if classes is None else read_classes(classes)
+    name = os.fspath(source)
+    found = _find(name, labels and Path(labels).expanduser(), split, fit.shape)
+    try:
+        numbers_, class_names, guessed = number_labels(found, mapping, getattr(model, "class_names", None))
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    rows = _first_rows(numbers_, limit, found.by_class)
+    images, note = fit.apply(found.images, rows)
+    files = found.files and tuple(found.files[row] for row in rows)
+    notes = tuple(filter(None, (*found.notes, note)))
+    return Dataset(images, numbers_[rows], class_names, files, guessed, notes)
+
+
+def _find(name: str, labels: Path | None, split: str, shape: tuple[int, ...] | None) -> Found:
+    path = Path(name).expanduser()
+    if name in NAMES:
+        if labels:
+            raise InputError(f"{name} comes with its labels; for a folder of that name, write ./{name}")
+        if name == "digits":
+            return dataclasses.replace(arrays.read_npz(DIGITS, "test"), class_names=downloads.DIGIT_NAMES)
+        return downloads.read(name, split)
+    if not name or not path.exists():
+        hint = "" if path.suffix or len(path.parts) > 1 else f", nor a known name; {suggest(name, NAMES)}"
+        raise InputError(f"{name}: no such file or folder{hint}")
+    if labels and not labels.is_file():
+        raise InputError(f"{labels}: no such file")
+    if path.is_file() and path.suffix.lower() in arrays.SUFFIXES:
+        return arrays.read(path, labels, split, shape)
+    return folders.read(path, labels, split, shape)
+
+
+def _first_rows(labels: np.ndarray, limit: int | None, by_class: bool) -> np.ndarray:
+    if not by_class:
+        return np.arange(len(labels))[:limit]
+    order = np.argsort(labels, kind="stable")
+    rank_in_class = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return np.sort(order[np.argsort(rank_in_class, kind="stable")[:limit]])

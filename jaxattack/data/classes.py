@@ -1,0 +1,131 @@
+"""From class names to the model's outputs."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxattack.data.dataset import Found
+from jaxattack.data.tables import decode, plain, split_rows
+from jaxattack.inputs import as_labels
+from jaxsweep.errors import InputError, suggest
+from jaxsweep.files import StrPath
+
+Classes = StrPath | Sequence[str] | Mapping[str, int]
+MOST_CLASSES = 1_000_000
+
+
+def _whole_number(text: Any) -> int | None:
+    """The value of "3" or, as spreadsheets write it, "3.0"."""
+    match = re.fullmatch(r"([+-]?\d{1,9})(?:[.,]0{1,2})?", str(text).strip())
+    return int(match[1]) if match else None
+
+
+def read_classes(classes: Classes) -> dict[str, int]:
+    """Each name's output: from a list, a dict, a file, or text such as "cat,dog" or "cat=3,dog=5"."""
+    name, given = "classes", classes
+    if isinstance(classes, str | os.PathLike):
+        name = os.fspath(classes)
+        if os.path.isfile(name):  # noqa: PTH113 (a long list is too long a name for pathlib)
+            given = _read_file(Path(name))
+        elif re.search("[,=]", name):
+            items = [item.strip() for item in name.split(",")]
+            given = dict(item.partition("=")[::2] for item in items) if "=" in name else items
+        else:
+            raise InputError(f"{name}: no such file of classes; a list is written cat,dog or cat=3,dog=5")
+    pairs = given.items() if isinstance(given, Mapping) else ((item, at) for at, item in enumerate(given))  # type: ignore[arg-type]
+    mapping: dict[str, int] = {}
+    for names, output in pairs:
+        if _whole_number(output) is None:  # {"0": "cat"} or {"0": ["n02123045", "tabby"]}
+            names, output = output, names
+        if (number := _whole_number(output)) is None or not 0 <= number < MOST_CLASSES:
+            raise InputError(f"{name}: {output!r}: {names!r} does not pair a class with an output from 0")
+        for item in names if isinstance(names, list) else [names]:
+            # ImageNet has two cranes. Such a name is refused only if the data uses it.
+            key = str(item).strip()
+            mapping[key] = number if mapping.get(key, number) == number else -1
+    return mapping
+
+
+def _read_file(path: Path) -> list[Any] | dict[str, Any]:
+    text = decode(path.read_bytes(), str(path))
+    if path.suffix.lower() == ".json":
+        try:
+            document = json.loads(text)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, line {error.lineno}: {error.msg}") from None
+        if not isinstance(document, list | dict):
+            raise InputError(f"{path} must hold a list of names, or an object that pairs names with outputs")
+        return document
+    rows = [(line, [cell for cell in cells if cell]) for line, cells in split_rows(text, str(path))]
+    paired = [len(cells) == 2 and any(_whole_number(cell) is not None for cell in cells) for _, cells in rows]
+    if sum(paired) * 2 >= len(rows) > 0:
+        rows = rows[paired.index(True) :]  # below any heading
+        if odd := [line for (line, _), good in zip(rows, paired[-len(rows) :]) if not good]:
+            raise InputError(f"{path}, line {odd[0]}: expected a name and the number of its output")
+        return {cells[0]: cells[1] for _, cells in rows}
+    if path.suffix.lower() in (".csv", ".tsv") and any(len(cells) > 1 for _, cells in rows):
+        raise InputError(f"{path}: each row must hold a name, or a name and the number of its output")
+    lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("#")]
+    # ImageNet's lists read "n01440764 tench, Tinca tinca".
+    return [line.split(" ", 1) if re.match(r"n\d{8} ", line) else line for line in lines]
+
+
+def number_labels(
+    found: Found, mapping: dict[str, int] | None, model_names: Sequence[str] | None
+) -> tuple[np.ndarray, tuple[str, ...] | None, bool]:
+    """Labels as outputs, the names of the outputs, and whether names were just numbered alphabetically.
+
+    A name is looked up in `mapping`, else among the model's or the file's names, else read as a number.
+    """
+    known = model_names or found.class_names
+    if found.labels.dtype.kind not in "US":
+        if mapping is None or (any(_whole_number(name) is None for name in mapping) and not found.class_names):
+            names = _names(mapping) if mapping else found.class_names
+            return as_labels(found.labels, len(found.labels), len(names) if names else None), names, False
+        numbers = as_labels(found.labels, len(found.labels), len(found.class_names or ()) or None)
+        texts = np.array(found.class_names)[numbers] if found.class_names else numbers.astype(str)
+    else:
+        texts = found.labels.astype(str).ravel()
+    distinct, rows = np.unique(texts, return_inverse=True)
+    used = distinct.tolist()
+    values = [_whole_number(text) for text in used]
+    numeric = None not in values
+    if mapping is None and known and not (numeric and {*map(plain, used)} - {*map(plain, known)}):
+        mapping = read_classes(list(known))
+    if mapping is not None and not (numeric and mapping.keys().isdisjoint(used)):
+        return _look_up(used, mapping)[rows], _names(mapping), False
+    if numeric:
+        return as_labels(np.array(values)[rows], len(rows)), (mapping and _names(mapping)) or None, False
+    if len(used) < 2 and found.by_class:
+        raise InputError(
+            f"no labels: every photo is in {used[0]!r}; sort them into class folders, or use --classes"
+        )
+    if not found.by_class and sum(values[row] is not None for row in rows) * 2 > len(rows):
+        raise InputError(f"most labels are whole numbers, but one is {used[values.index(None)]!r}")
+    # Folders differ even if only in case; in a table, "Cat" is a slip for "cat".
+    keys = used if found.by_class else [plain(text) for text in used]
+    order = sorted(set(keys))
+    return np.searchsorted(order, keys).astype(np.int32)[rows], tuple(order), True
+
+
+def _look_up(used: list[str], mapping: dict[str, int]) -> np.ndarray:
+    loosely = {plain(name): output for name, output in mapping.items()}
+    outputs = [mapping.get(text, loosely.get(plain(text))) for text in used]
+    for text, output in zip(used, outputs):
+        if output is None:
+            raise InputError(
+                f"no output for the class {text!r} (map it with --classes); {suggest(text, mapping)}"
+            )
+        if output < 0:
+            raise InputError(f"the class {text!r} is listed for more than one output")
+    return np.array(outputs, np.int32)
+
+
+def _names(mapping: dict[str, int]) -> tuple[str, ...]:
+    first = {output: name for name, output in reversed(mapping.items())}
+    return tuple(first.get(output, str(output)) for output in range(max(first, default=-1) + 1))

@@ -1,0 +1,65 @@
+"""What the readers find, and what `open_data` makes of it."""
+
+import dataclasses
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A file in a folder or an archive."""
+
+    name: str  # for messages
+    open: Callable[[], IO[bytes]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Found:
+    """Images and labels as a source holds them."""
+
+    images: np.ndarray | list[Entry]
+    labels: np.ndarray  # numbers or text
+    class_names: tuple[str, ...] | None = None
+    files: list[str] | None = None
+    by_class: bool = False  # sorted by class, so that the first few are no sample
+    notes: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class LazyImages:
+    """Images that are read when indexed, by a number, a slice or an array of rows."""
+
+    read: Callable[[int], np.ndarray]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        rows = np.arange(len(self))[index]
+        images = np.empty((rows.size, *self.shape[1:]), self.dtype)
+
+        def fill(positions: np.ndarray) -> None:
+            for position in positions:
+                images[position] = self.read(int(rows.flat[position]))
+
+        with ThreadPoolExecutor() as pool:  # decoding releases the interpreter's lock
+            list(pool.map(fill, np.array_split(np.arange(rows.size), max(1, min(rows.size // 8, 32)))))
+        return images.reshape(*rows.shape, *self.shape[1:])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    images: np.ndarray | LazyImages  # (N, H, W, C): uint8, or floats in [0, 1]
+    labels: np.ndarray  # int32 (N,)
+    class_names: tuple[str, ...] | None  # by label
+    files: tuple[str, ...] | None  # each photo's path inside the source
+    alphabetical: bool  # whether the names were numbered by sorting, for want of anything better
+    notes: tuple[str, ...]  # what was skipped or resized

@@ -1,0 +1,117 @@
+"""Bringing images to one size."""
+
+import collections
+import dataclasses
+import numbers
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from jaxattack.data import photos
+from jaxattack.data.dataset import Entry, LazyImages
+from jaxsweep.errors import InputError
+
+Pair = tuple[int, int]
+Size = int | Pair | str
+LONGEST_SIDE = 8192
+
+
+def as_size(option: str, size: Any) -> int | Pair | None:
+    """A side, or (height, width), from a number, a pair or text such as "224" or "32x48"."""
+    if size is None:
+        return None
+    if isinstance(size, str):
+        sides = [int(side) if side.strip().isdecimal() else 0 for side in size.lower().split("x")]
+    else:
+        sides = list(size) if isinstance(size, tuple | list) else [size]
+    whole = all(isinstance(side, numbers.Integral) and 1 <= side <= LONGEST_SIDE for side in sides)
+    if not whole or len(sides) not in (1, 2):
+        raise InputError(f"{option} must be a side from 1 to {LONGEST_SIDE}, or HEIGHTxWIDTH, not {size!r}")
+    return int(sides[0]) if len(sides) == 1 else (int(sides[0]), int(sides[1]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    resize: int | Pair | None
+    crop: int | Pair | None
+    shape: tuple[int, ...] | None  # the model's (H, W, C)
+
+    def apply(
+        self, images: np.ndarray | list[Entry], rows: np.ndarray
+    ) -> tuple[np.ndarray | LazyImages, str]:
+        """The chosen rows at one size, and a note if they were resized unasked."""
+        if isinstance(images, np.ndarray):
+            return self._arrays(images[: len(rows)]), ""
+        return self._photos([images[row] for row in rows])
+
+    def _arrays(self, images: np.ndarray) -> np.ndarray | LazyImages:
+        if not (self.resize or self.crop):
+            return images
+        size = self._size(images.shape[1:3])
+
+        def read(row: int) -> np.ndarray:
+            planes = np.moveaxis(images[row], -1, 0)
+            return np.stack([self._cut(Image.fromarray(plane), size, "the images") for plane in planes], -1)
+
+        return LazyImages(read, (len(images), *size, images.shape[3]), images.dtype)
+
+    def _photos(self, entries: list[Entry]) -> tuple[LazyImages, str]:
+        shapes = photos.shapes(entries)
+        sizes = collections.Counter(shape[:2] for shape in shapes)
+        size = self._size(sizes.most_common(1)[0][0])
+        channels = self.shape[2] if self.shape else max(shape[2] for shape in shapes)
+        if channels not in (1, 3):
+            raise InputError(f"the model takes {channels} channels, and photos give 1 or 3: use an .npz file")
+        for entry, shape in zip(entries, shapes):
+            self._scaled(shape[:2], size, entry.name)
+
+        def read(row: int) -> np.ndarray:
+            return self._cut(photos.decode(entries[row], channels), size, entries[row].name).reshape(
+                *size, -1
+            )
+
+        unasked = 0 if self.resize or self.crop else len(entries) - sizes[size]
+        note = f"{unasked:,} of {len(entries):,} photos were scaled and cropped to {size[0]} x {size[1]}"
+        return LazyImages(read, (len(entries), *size, channels), np.dtype(np.uint8)), note if unasked else ""
+
+    def _size(self, commonest: tuple[int, ...]) -> Pair:
+        """The final size: the crop, else the exact resize, else the model's, else a square, else as found."""
+        if self.crop:
+            return (self.crop, self.crop) if isinstance(self.crop, int) else self.crop
+        if isinstance(self.resize, tuple):
+            return self.resize
+        if self.shape:
+            return self.shape[0], self.shape[1]
+        return (self.resize, self.resize) if self.resize else (commonest[0], commonest[1])
+
+    def _scaled(self, given: Pair, size: Pair, name: str) -> Pair:
+        """The size of an image before its centre is cut out."""
+        if isinstance(self.resize, tuple):
+            scaled = self.resize
+        elif self.resize:  # the longer side is rounded down, as in torchvision
+            scaled = given[0] * self.resize // min(given), given[1] * self.resize // min(given)
+        elif self.crop:
+            scaled = given
+        else:
+            scaled = (
+                max(size[0], given[0] * size[1] // given[1]),
+                max(size[1], given[1] * size[0] // given[0]),
+            )
+        if scaled[0] < size[0] or scaled[1] < size[1]:
+            raise InputError(
+                f"{name}: can't cut {size[0]} x {size[1]} out of {scaled[0]} x {scaled[1]}; use a larger --resize"
+            )
+        return scaled
+
+    def _cut(self, image: Image.Image, size: Pair, name: str) -> np.ndarray:
+        height, width = self._scaled((image.height, image.width), size, name)
+        top, left = round((height - size[0]) / 2), round((width - size[1]) / 2)
+        # Scaling only the part that is kept also keeps a long, thin image from growing huge.
+        box = (
+            left * image.width / width,
+            top * image.height / height,
+            (left + size[1]) * image.width / width,
+            (top + size[0]) * image.height / height,
+        )
+        return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR, box))

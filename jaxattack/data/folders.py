@@ -1,0 +1,138 @@
+"""Data in a folder or an archive: class folders, photos with a CSV of labels, or arrays."""
+
+import collections
+import dataclasses
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from jaxattack.data import arrays, photos, tables
+from jaxattack.data.dataset import Entry, Found
+from jaxattack.data.listing import Listing, list_files
+from jaxsweep.errors import InputError
+
+SPLITS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
+UNREAD_PHOTOS = (".heic", ".heif", ".avif", ".gif")
+
+
+def read(source: Path, labels: Path | None, split: str, shape: arrays.Shape) -> Found:
+    if source.is_file() and source.suffix.lower() in tables.SUFFIXES:
+        source, labels = source.parent, source
+    listing = list_files(source)
+    pictures = _having(listing, photos.SUFFIXES)
+    if labels:
+        return _with_table(pictures, [Entry(str(labels), lambda: labels.open("rb"))], split, required=True)
+    if not pictures:
+        return _arrays(source, listing, split, shape)
+    try:
+        found = _with_table(pictures, list(_having(listing, tables.SUFFIXES).values()), split, required=False)
+    except tables.NoImagesNamed as error:
+        found = _class_folders(pictures, split)
+        if len(set(found.labels)) < 2 and error.args:  # so the table was meant
+            raise
+        if not len(found.labels):
+            raise InputError(
+                f"{source}: no labels; sort the photos into a folder a class, or add labels.csv"
+            ) from None
+    if unread := _having(listing, UNREAD_PHOTOS):
+        note = (
+            f"{len(unread):,} photos in formats that are not read were skipped, such as {next(iter(unread))}"
+        )
+        return dataclasses.replace(found, notes=(*found.notes, note))
+    return found
+
+
+def _having(listing: Listing, suffixes: tuple[str, ...]) -> Listing:
+    return {
+        path: listing[path]
+        for path in sorted(listing, key=lambda path: path.parts)
+        if path.suffix.lower() in suffixes
+    }
+
+
+def _with_table(pictures: Listing, candidates: list[Entry], split: str, *, required: bool) -> Found:
+    """Labels from the one table that names the photos. Other tables are stray files."""
+    named = [entry for entry in candidates if _stem(entry) in ("labels", *SPLITS[split], f"{split}_labels")]
+    index, read, strays = tables.FileIndex(pictures), {}, []
+    for entry in named or candidates:
+        try:
+            with entry.open() as file:
+                read[entry.name] = tables.read_labels(file.read(), entry.name, index)
+        except tables.NoImagesNamed as error:
+            if named or required:
+                raise InputError(str(error)) from None
+            strays.append(str(error))
+    if not read:
+        raise tables.NoImagesNamed(*strays[:1])
+    if len(read) > 1:
+        raise InputError(f"{' and '.join(list(read)[:2])} both label the photos: choose one with --labels")
+    ((name, labelled),) = read.items()
+    left_out = len(pictures) - len(labelled)
+    notes = (f"{left_out:,} photos that {name} does not list were skipped",) if left_out else ()
+    entries = [pictures[path] for path in labelled]
+    return Found(entries, np.array(list(labelled.values())), files=list(map(str, labelled)), notes=notes)
+
+
+def _stem(entry: Entry) -> str:
+    return Path(entry.name.rpartition(": ")[2]).stem.lower()
+
+
+def _class_folders(pictures: Listing, split: str) -> Found:
+    """Classes are the first level with several folders, below any wrappers and any train/test level."""
+    paths, depth = list(pictures), 0
+    while True:
+        folders = collections.defaultdict(list)
+        for path in paths:
+            if len(path.parts) > depth + 1:
+                folders[path.parts[depth]].append(path)
+        names = {name.lower(): name for name in folders}
+        if len(folders) > 1 and names.keys() <= {*SPLITS["train"], *SPLITS["test"]}:
+            # A published test folder often has no labels; then the validation folder stands in.
+            offered = [folders[names[name]] for name in SPLITS[split] if name in names]
+            paths = next(
+                (
+                    found
+                    for found in offered
+                    if len({path.parts[depth + 1] for path in found if len(path.parts) > depth + 2}) > 1
+                ),
+                [],
+            )
+        elif len(folders) == 1 and any(len(path.parts) > depth + 2 for path in paths):
+            (paths,) = folders.values()
+        else:
+            break
+        depth += 1
+    paths = [path for found in folders.values() for path in found]
+    outside = len(pictures) - len(paths)
+    notes = (f"{outside:,} photos outside the class folders were skipped",) if outside else ()
+    labels = np.array([path.parts[depth] for path in paths])
+    return Found([pictures[path] for path in paths], labels, None, list(map(str, paths)), True, notes)
+
+
+def _arrays(source: Path, listing: Listing, split: str, shape: arrays.Shape) -> Found:
+    """The one .npz file, or the one pair of .npy files, that a source without photos holds."""
+    singles = _having(listing, (".npy",))
+    sets: dict[PurePosixPath, Entry | None] = dict.fromkeys(_having(listing, (".npz",)))
+    for path in singles:
+        beside = arrays.label_file(
+            path.name, (other.name for other in singles if other.parent == path.parent)
+        )
+        if beside and "label" not in path.stem.lower():
+            sets[path] = singles[path.with_name(beside)]
+    chosen = list(sets) if len(sets) == 1 else [path for path in sets if split in path.stem.lower()]
+    if not sets:
+        raise InputError(f"{source} holds no PNG or JPEG images, and no arrays with labels")
+    if len(chosen) != 1:
+        raise InputError(
+            f"{source} holds several data sets, such as {' and '.join(map(str, list(sets)[:2]))}: pass one"
+        )
+    entry, labels = listing[chosen[0]], sets[chosen[0]]
+    if source.is_dir():
+        return arrays.read(Path(entry.name), labels and Path(labels.name), split, shape)
+    with entry.open() as file:
+        if labels is None:
+            return arrays.read_npz(file, split, shape, name=entry.name)
+        with labels.open() as label_file:
+            return arrays.checked(
+                arrays.read_npy(file, entry.name), arrays.read_npy(label_file, labels.name), entry.name, shape
+            )

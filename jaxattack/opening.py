@@ -1,0 +1,148 @@
+"""A model and data opened together for a command, and checked against each other before any work."""
+
+import dataclasses
+import sys
+import types
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxattack.data import Dataset, in_memory, open_data
+from jaxattack.inputs import as_labels
+from jaxattack.models.catalogue import find_card
+from jaxattack.models.loading import kind_of, load_model
+from jaxsweep.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxattack.models.model import BlackBox, Model
+
+NEAR_CHANCE = 0.1  # of the way from chance to perfect
+FEWEST_TO_JUDGE = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """What a command works on."""
+
+    model: "Model | BlackBox"
+    images: np.ndarray  # float32 (N, H, W, C)
+    labels: np.ndarray
+    predicted: np.ndarray  # for the clean images
+    class_names: tuple[str, ...]  # one for each output: the model's, else the data's, else numbers
+    files: tuple[str, ...] | None  # where the images are photos
+    model_name: str
+    data_name: str
+
+    @property
+    def accuracy(self) -> float:
+        return float(np.mean(self.predicted == self.labels))
+
+
+def open_subject(
+    source: str,
+    data_name: str,
+    onnx_options: dict[str, Any],
+    data_options: dict[str, Any],
+    allow_chance: bool,
+) -> Subject:
+    """Files are read before JAX is imported, so that a mistake in one is reported at once."""
+    kind, model = kind_of(source), None
+    described: Any
+    if kind == "card":
+        described = find_card(source)
+    elif kind == "onnx":
+        from jaxattack.models.onnx.conventions import declared_shape
+
+        shape = declared_shape(Path(source).expanduser(), onnx_options.get("layout"))
+        described = types.SimpleNamespace(input_shape=shape)
+    else:
+        described = model = load_model(source, **onnx_options)
+    data = open_data(data_name, model=described, **data_options)
+    if described.input_shape and data.images.shape[1:] != tuple(described.input_shape):
+        raise InputError(
+            f"{source} takes images of shape (H, W, C) = {tuple(described.input_shape)}, but {data_name} has "
+            f"{data.images.shape[1:]}: choose other --data, or use --resize or --crop"
+        )
+    images = in_memory(data)
+    if kind == "onnx" and not described.input_shape:
+        onnx_options = {**onnx_options, "size": images.shape[1:3]}
+    model, logits = _classify(model or load_model(source, **onnx_options), images)
+
+    classes = logits.shape[1]
+    if data.alphabetical and len(data.class_names or ()) != classes:
+        raise InputError(
+            f"{data_name} has {len(data.class_names or ())} named classes and the model has {classes} outputs: "
+            "say which is which with --classes"
+        )
+    labels = as_labels(data.labels, len(images), classes)
+    known = model.class_names or data.class_names or ()
+    names = (*known[:classes], *map(str, range(len(known), classes)))
+    subject = Subject(
+        model, images, labels, logits.argmax(1), names, data.files, model.name or source, data_name
+    )
+    if not allow_chance:
+        _stop_near_chance(subject, logits, kind == "onnx")
+    _report(subject, data)
+    return subject
+
+
+def _classify(model: "Model | BlackBox", images: np.ndarray) -> tuple["Model | BlackBox", np.ndarray]:
+    """The clean logits, and the model to go on with.
+
+    A black box's answers are kept for the attack's own clean pass, so that this one costs no query.
+    """
+    from jaxattack.models.model import BlackBox
+    from jaxattack.scoring import scorer_for
+
+    if not isinstance(model, BlackBox):
+        return model, scorer_for(model, images.shape[1:]).clean_logits(images)
+    predict, kept = model.predict, {}
+
+    def keep(batch: np.ndarray) -> np.ndarray:
+        key = hash(batch.tobytes())
+        kept[key] = np.array(predict(batch))
+        return kept[key]
+
+    def replay(batch: np.ndarray) -> Any:
+        answer = kept.pop(hash(batch.tobytes()), None) if kept else None
+        return predict(batch) if answer is None else answer
+
+    logits = scorer_for(dataclasses.replace(model, predict=keep), images.shape[1:]).clean_logits(images)
+    return dataclasses.replace(model, predict=replay), logits
+
+
+def _stop_near_chance(subject: Subject, logits: np.ndarray, is_onnx: bool) -> None:
+    count, classes = logits.shape
+    chance = 1 / classes
+    if count < FEWEST_TO_JUDGE or subject.accuracy >= chance + NEAR_CHANCE * (1 - chance):
+        return
+    labels, predicted = subject.labels, subject.predicted
+    # If each label gets an answer of its own, the model sees the images well and only the numbering is off.
+    usual = {label: np.bincount(predicted[labels == label]).argmax() for label in set(labels.tolist())}
+    consistent = np.mean(predicted == [usual[label] for label in labels.tolist()]) > 0.6
+    if not np.isfinite(logits).all():
+        cause = "the model's scores are not finite"
+    elif consistent and count >= 3 * len(usual) > 3 and len(set(usual.values())) > 0.7 * len(usual):
+        cause = "the labels seem to be numbered differently from the model's outputs (--classes)"
+    elif is_onnx:
+        cause = "check the preprocessing (--input-range, --mean, --deviation, --layout) and the labels (--classes)"
+    else:
+        cause = (
+            "check that the labels (--classes) and the images are of the kind that the model was trained on"
+        )
+    raise InputError(
+        f"clean accuracy is {subject.accuracy:.1%} on {count:,} images, near chance ({chance:.1%}): {cause}. "
+        "--allow-chance goes on anyway"
+    )
+
+
+def _report(subject: Subject, data: Dataset) -> None:
+    right = int(np.sum(subject.predicted == subject.labels))
+    print(
+        f"Clean accuracy of {subject.model_name} on {subject.data_name}: "
+        f"{subject.accuracy:.1%} ({right:,} of {len(subject.labels):,})",
+        *data.notes,
+        sep="\n",
+        file=sys.stderr,
+    )
