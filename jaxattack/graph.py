@@ -10,6 +10,7 @@ from jax.extend import core
 
 CALLS = frozenset({"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"})
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"})
+BODIES = ("jaxpr", "call_jaxpr", "fun_jaxpr")  # the parameters in which those keep what they call
 
 
 @dataclasses.dataclass(eq=False)
@@ -73,29 +74,28 @@ class Graph:
                 needed.append(operation)
         return needed[::-1]
 
-    def evaluate(self, argument: Any, value: Value, *, highest: bool = False) -> dict[Value, Any]:
-        """The arrays of `value` and of all it depends on. `highest` overrides the precision of products."""
-        arrays = {self.argument: argument}
-        for operation in self.needed_for([value]):
-            arrays.update((v, v.constant) for v in operation.inputs if v.constant is not None)
-            changes = full_precision(operation) if highest else {}
-            results = operation(*(arrays[v] for v in operation.inputs), **changes)
-            arrays.update(
-                zip(operation.outputs, results if operation.primitive.multiple_results else [results])
-            )
-        arrays.setdefault(value, value.constant)
-        return arrays
+    def evaluate(self, argument: Any, value: Value) -> Any:
+        """The array that `value` takes for this argument."""
+        return _run(self.needed_for([value]), {self.argument: argument}).get(value, value.constant)
+
+    def constants(self, value: Value) -> dict[Value, Any]:
+        """The arrays on which `value` depends that don't depend on the argument, such as weights."""
+        operations = self.needed_for([value])
+        given = {v: v.constant for o in operations for v in o.inputs if v.constant is not None}
+        return _run([o for o in operations if not any(v.varies for v in o.inputs)], given)
 
 
-def full_precision(operation: Operation) -> dict[str, Any]:
-    """The parameters that keep a product out of TF32 and bfloat16."""
-    return {"precision": (jax.lax.Precision.HIGHEST,) * 2} if "precision" in operation.params else {}
+def _run(operations: list[Operation], arrays: dict[Value, Any]) -> dict[Value, Any]:
+    for operation in operations:
+        results = operation(*(arrays.get(value, value.constant) for value in operation.inputs))
+        arrays.update(zip(operation.outputs, results if operation.primitive.multiple_results else [results]))
+    return arrays
 
 
 def trace(function: Callable[[Any], Any], argument: Any, *, plain: bool = False) -> Graph:
     """The graph of a function of one array to one array, with nested `jit` calls inlined.
 
-    With `plain`, functions with custom derivatives are inlined too, and scans are unrolled.
+    With `plain`, so are functions with custom derivatives and choices by platform, and scans are unrolled.
     """
     graph = _flatten(function, argument, CALLS | CUSTOM_DERIVATIVES if plain else CALLS)
     if plain and any(operation.name == "scan" for operation in graph.operations):
@@ -121,9 +121,9 @@ def _flatten(function: Callable[[Any], Any], argument: Any, inlined: frozenset[s
         for equation in jaxpr.eqns:
             inputs = tuple(map(read, equation.invars))
             if equation.primitive.name in inlined:
-                outputs = walk(
-                    next(equation.params[key] for key in _BODIES if key in equation.params), inputs
-                )
+                outputs = walk(next(equation.params[key] for key in BODIES if key in equation.params), inputs)
+            elif inlined > CALLS and equation.params.get("branches_platforms"):
+                outputs = walk(_platform_branch(equation.params), inputs[1:])
             else:
                 operation = Operation(equation.primitive, equation.params, inputs)
                 varies = any(value.varies for value in inputs)
@@ -142,14 +142,21 @@ def _flatten(function: Callable[[Any], Any], argument: Any, inlined: frozenset[s
     return Graph(start, operations, output)
 
 
-_BODIES = ("jaxpr", "call_jaxpr", "fun_jaxpr")
+def _platform_branch(params: dict[str, Any]) -> Any:
+    """This platform's branch of `lax.platform_dependent`, or the default if that has its own batching rule."""
+    here = {"gpu": {"cuda", "rocm"}}.get(jax.default_backend(), {jax.default_backend()})
+    for platforms, branch in zip(params["branches_platforms"], params["branches"]):
+        tuned = any(equation.primitive.name == "custom_vmap_call" for equation in branch.eqns)
+        if platforms and here.intersection(platforms) and not tuned:
+            return branch
+    return params["branches"][-1]
 
 
 def before_softmax(function: Callable[[jax.Array], jax.Array], images: jax.Array) -> jax.Array:
     """`function(images)`, stopped before a final softmax, log-softmax or single sigmoid. Same shape."""
     graph = trace(function, images)
     _, logits = find_logits(graph.output)
-    return jax.numpy.reshape(graph.evaluate(images, logits)[logits], graph.output.shape)
+    return jax.numpy.reshape(graph.evaluate(images, logits), graph.output.shape)
 
 
 def find_logits(scores: Value) -> tuple[str, Value]:

@@ -1,0 +1,55 @@
+"""A classifier as bounds see it: a network up to its logits, and its margins as rows of coefficients."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxattack.bounds.network import Network, build
+from jaxattack.graph import find_logits, trace
+from jaxattack.metrics import NORMS
+from jaxattack.models.model import Model, as_scores
+from jaxsweep.errors import InputError
+
+
+class Classifier(NamedTuple):
+    network: Network  # of a batch of one image
+    head: str  # what turns the network's output into the model's scores: see `find_logits`
+    threshold: float  # above which a single score means class 1
+
+    def margins(self, label: Array, logits: Array) -> tuple[Array, Array]:
+        """The label's lead over each other class, as rows (rivals, outputs) and as values.
+
+        A label that is no class has no lead.
+        """
+        classes = len(logits)
+        if classes == 1:
+            rows = jnp.where(label == 1, 1, -1).astype(logits.dtype).reshape(1, 1)
+            leads = rows[0] * (logits - self.threshold)
+        else:
+            rivals = jnp.arange(classes - 1) + (jnp.arange(classes - 1) >= label)
+            rows = jax.nn.one_hot(label, classes, dtype=logits.dtype)[None] - jax.nn.one_hot(rivals, classes)
+            leads = logits[label] - logits[rivals]
+        return rows, jnp.where((label >= 0) & (label < max(classes, 2)), leads, -jnp.inf)
+
+
+def classifier_of(model: Model, shape: tuple[int, ...]) -> Classifier:
+    """The model on images of `shape` (H, W, C). Raises `UnsupportedOperation` if it can't be bounded."""
+    graph = trace(
+        functools.partial(model.apply, model.params), jnp.zeros((1, *shape), jnp.float32), plain=True
+    )
+    jax.eval_shape(lambda scores: as_scores(scores, 1), jax.ShapeDtypeStruct(graph.output.shape, jnp.float32))
+    head, logits = find_logits(graph.output)
+    return Classifier(build(graph, logits), head, 0.5 if model.probabilities and not head else 0.0)
+
+
+def check(model: object, norm: float) -> None:
+    if not isinstance(model, Model):
+        raise InputError(f"bounds need a Model, whose operations they can read, not a {type(model).__name__}")
+    if isinstance(norm, jax.core.Tracer):
+        raise InputError("norm picks the code, so it can't be traced: make it static")
+    if norm not in NORMS:
+        raise InputError(f"norm must be 1, 2 or {math.inf}, not {norm!r}")

@@ -1,0 +1,199 @@
+"""Linear operations: forwards on changes and on intervals, backwards on coefficients."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxattack.bounds.nodes import Node, UnsupportedOperation
+from jaxattack.bounds.regions import Interval
+from jaxattack.graph import Operation, Value
+from jaxattack.models.convolution import Geometry, convolve, convolve_transposed
+
+_IDENTITIES = {"copy", "copy_p", "stop_gradient", "convert_element_type", "name", "sharding_constraint"}
+# Each entry of the result is a different entry of the operand, or a constant.
+_MOVES = {"transpose", "reshape", "slice", "dynamic_slice", "rev", "pad", "split", "unstack"}
+# Each entry of the result is a sum of entries of the operands, and of constants.
+_SUMS = _MOVES | {
+    *("add", "add_any", "broadcast_in_dim", "concatenate", "stack", "tile", "gather", "select_n"),
+    *("reduce_sum", "reduce_window_sum", "dynamic_update_slice", "scatter-add"),
+}
+
+
+@dataclasses.dataclass(eq=False)
+class Linear(Node):
+    apply: Callable[..., Array]  # `function` without its constant term
+    magnitude: Callable[..., Array]  # `apply` with the absolute values of its weights
+    moves: bool = False  # whether it only moves and scales entries, and copies none
+    products: int = 0  # for each entry of the result
+
+    @property
+    def work(self) -> float:
+        return 2.0 * self.size * self.products + (0 if self.moves else super().work)
+
+    def interval(self, *inputs: Interval) -> Interval:
+        middle = self.apply(*((low + high) / 2 for low, high in inputs))
+        radius = self.magnitude(*((high - low) / 2 for low, high in inputs))
+        return middle - radius, middle + radius
+
+    def pull(self, coefficients: Array) -> Sequence[Array]:
+        """The coefficients on the parents that give the same linear function."""
+        return self.transposed(self.apply, coefficients)
+
+    def transposed(self, function: Callable[..., Array], array: Array) -> Sequence[Array]:
+        result, pull = jax.vjp(function, *(jnp.zeros(parent.shape, array.dtype) for parent in self.parents))
+        return pull(array.astype(result.dtype))
+
+
+class Scale(Linear):
+    """Each entry, in its place in memory, times its own factor: biases, normalisation and reshapes."""
+
+    def __init__(self, parent: Node, shape: tuple[int, ...], function: Any, factor: Any = None) -> None:
+        self.factor = None if factor is None else jnp.broadcast_to(factor, shape)
+        super().__init__((parent,), shape, function, self._apply, lambda x: abs(self._apply(x)), moves=True)
+
+    def _apply(self, change: Array) -> Array:
+        return change.reshape(self.shape) if self.factor is None else change.reshape(self.shape) * self.factor
+
+
+class Weighted(Linear):
+    """A layer with `weights` whose last axis is the outputs'."""
+
+    def __init__(self, parent: Node, shape: tuple[int, ...], weights: Array) -> None:
+        self.weights, sizes = weights, abs(weights)
+        self._squares = weights**2
+
+        def apply(change: Array) -> Array:
+            return self.product(change, weights)
+
+        products = math.prod(weights.shape[:-1])
+        super().__init__((parent,), shape, apply, apply, lambda x: self.product(x, sizes), products=products)
+
+    def product(self, array: Array, weights: Array) -> Array:
+        raise NotImplementedError
+
+    def dual_norms(self, gain: Array, norm: float) -> Array:
+        """Each output's largest change when the input is `gain` times a point of the unit L1 or L2 ball."""
+        if norm == 2:
+            underflow = self.products * jnp.finfo(gain.dtype).tiny * (1 + gain.max() ** 2)
+            return jnp.sqrt(self.product(gain**2, self._squares) + underflow)
+        return self.largest_terms(gain)
+
+    def largest_terms(self, gain: Array) -> Array:
+        raise NotImplementedError
+
+
+class Dense(Weighted):
+    """One vector times a matrix (inputs, outputs)."""
+
+    def __init__(self, parent: Node, shape: tuple[int, ...], weights: Array) -> None:
+        super().__init__(parent, shape, weights)
+        self.rows = weights.T
+
+    def product(self, array: Array, weights: Array) -> Array:
+        return (array.ravel() @ weights).reshape(self.shape)
+
+    def pull(self, coefficients: Array) -> Sequence[Array]:
+        return [(coefficients.ravel() @ self.rows).reshape(self.parents[0].shape)]
+
+    def largest_terms(self, gain: Array) -> Array:
+        return (abs(self.weights) * gain.reshape(-1, 1)).max(0).reshape(self.shape)
+
+
+class Convolution(Weighted):
+    """A 2-D convolution in any layout, computed as NHWC."""
+
+    def __init__(self, parent: Node, shape: tuple[int, ...], kernel: Array, params: dict[str, Any]) -> None:
+        given, taps, made = params["dimension_numbers"]  # each lists the batch, the features, then space
+        self.given, self.made = ((axes[0], *axes[2:], axes[1]) for axes in (given, made))
+        self.geometry = Geometry(
+            *(params[key] for key in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")),
+            params["feature_group_count"],
+        )
+        self.area = parent.shape[given[2]], parent.shape[given[3]]
+        super().__init__(parent, shape, kernel.transpose(*taps[2:], taps[1], taps[0]))
+
+    def product(self, array: Array, weights: Array) -> Array:
+        return convolve(array.transpose(self.given), weights, self.geometry).transpose(np.argsort(self.made))
+
+    def pull(self, coefficients: Array) -> Sequence[Array]:
+        pulled = convolve_transposed(
+            coefficients.transpose(self.made), self.weights, self.geometry, self.area
+        )
+        return [pulled.transpose(np.argsort(self.given))]
+
+    def largest_terms(self, gain: Array) -> Array:
+        largest = abs(self.weights).max((0, 1, 2)) * gain.max()
+        return lax.broadcast_in_dim(largest, self.shape, (self.made[3],))
+
+
+def linear_node(value: Value, parents: tuple[Node, ...], constants: dict[Value, Any]) -> Linear:
+    """The node for the operation that made `value`, whose varying operands are `parents`."""
+    operation = value.source
+    assert operation is not None
+    name, varies = operation.name, [operand.varies for operand in operation.inputs]
+    fixed = [jnp.asarray(constants[v], v.dtype) for v in operation.inputs if not v.varies]
+
+    def using(others: Sequence[Any], **changes: Any) -> Callable[..., Array]:
+        def call(*arrays: Array) -> Array:
+            varying, rest = iter(arrays), iter(others)
+            operands = [
+                jnp.asarray(next(varying), v.dtype) if v.varies else next(rest) for v in operation.inputs
+            ]
+            result = operation(*operands, **changes)
+            return result[operation.outputs.index(value)] if operation.primitive.multiple_results else result
+
+        return call
+
+    in_place = len(parents) == 1 and parents[0].size == math.prod(value.shape)
+    if in_place and (name in _IDENTITIES or _keeps_order(operation, value)):
+        return Scale(parents[0], value.shape, lambda x: x.reshape(value.shape).astype(value.dtype))
+    if in_place and (name in ("add", "sub", "neg", "mul") or (name == "div" and varies[0])):
+        signs = {"neg": -1, "sub": None if varies[0] else -1, "add": None}
+        factor = signs[name] if name in signs else fixed[0] if name == "mul" else 1 / fixed[0]
+        return Scale(parents[0], value.shape, using(fixed), factor)
+    if name in _SUMS or name == "sub":
+        blank = [jnp.zeros_like(c) if jnp.issubdtype(c.dtype, jnp.floating) else c for c in fixed]
+        apply = using(blank, **({"fill_value": 0} if name == "gather" else {}))
+
+        def added(*radii: Array) -> Array:
+            return sum((jnp.broadcast_to(radius, value.shape) for radius in radii), jnp.zeros(value.shape))
+
+        moves = name in _MOVES and varies[0] and len(parents) == 1
+        return Linear(parents, value.shape, using(fixed), apply, added if name == "sub" else apply, moves)
+    if name not in ("mul", "div", "dot_general", "conv_general_dilated"):
+        raise UnsupportedOperation(name)
+    if len(parents) > 1 or (name == "div" and varies[1]):
+        raise UnsupportedOperation(name, "by a value that depends on the input")
+    if layer := _layer(operation, parents[0], value, fixed[0].astype(value.dtype)):
+        return layer
+    exact = {"precision": (lax.Precision.HIGHEST,) * 2} if "precision" in operation.params else {}
+    apply, products = using(fixed, **exact), fixed[0].size // max(value.shape, default=1)
+    return Linear(parents, value.shape, apply, apply, using([abs(fixed[0])], **exact), products=products)
+
+
+def _keeps_order(operation: Operation, value: Value) -> bool:
+    if operation.name == "transpose":
+        moved = [axis for axis, size in zip(operation.params["permutation"], value.shape) if size > 1]
+        return moved == sorted(moved)
+    plain_reshape = operation.name == "reshape" and operation.params["dimensions"] is None
+    return plain_reshape or operation.name in ("squeeze", "broadcast_in_dim")
+
+
+def _layer(operation: Operation, parent: Node, value: Value, weights: Array) -> Weighted | None:
+    side = int(operation.inputs[1].varies)
+    if operation.name == "conv_general_dilated":
+        if not side and weights.ndim == 4 and operation.params["batch_group_count"] == 1:
+            return Convolution(parent, value.shape, weights, operation.params)
+    elif operation.name == "dot_general":
+        contracted, batch = operation.params["dimension_numbers"]
+        summed = [axis for _, axis in sorted(zip(contracted[side], contracted[1 - side]))]
+        if not batch[0] and math.prod(weights.shape[axis] for axis in summed) == parent.size:
+            free = [axis for axis in range(weights.ndim) if axis not in summed]
+            return Dense(parent, value.shape, weights.transpose(*summed, *free).reshape(parent.size, -1))
+    return None

@@ -1,0 +1,80 @@
+"""The set of allowed changes to an input, and the least value of a linear function on it."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsweep.pytree import PyTree, static
+
+Interval = tuple[Array, Array]
+
+
+class Region(PyTree):
+    """Changes δ with ‖δ‖ ≤ epsilon and, if there is a box, -down ≤ δ ≤ up. It always holds δ = 0."""
+
+    epsilon: Array
+    down: Array | None
+    up: Array | None
+    norm: float = static(math.inf)
+
+    @classmethod
+    def around(cls, image: Array, epsilon: Array | float, norm: float, box: bool) -> "Region":
+        down, up = (jnp.maximum(image, 0), jnp.maximum(1 - image, 0)) if box else (None, None)
+        return cls(jnp.asarray(epsilon, image.dtype), down, up, norm)
+
+    def interval(self, shape: tuple[int, ...]) -> Interval:
+        """How far each entry can move on its own."""
+        if self.down is None or self.up is None:
+            return jnp.full(shape, -self.epsilon), jnp.full(shape, self.epsilon)
+        return -jnp.minimum(self.down, self.epsilon), jnp.minimum(self.up, self.epsilon)
+
+    def minimum(self, coefficients: Array, *, careful: bool = False) -> Array:
+        """A lower bound of coefficients · δ. `careful` takes more steps, after which it is exact."""
+        sizes = jnp.abs(coefficients).ravel()
+        if self.down is None or self.up is None:
+            dual = sizes.max() if self.norm == 1 else root(sizes**2) if self.norm == 2 else sizes.sum()
+            return -self.epsilon * dual
+        room = jnp.where(coefficients.ravel() > 0, self.down.ravel(), self.up.ravel())
+        if self.norm == math.inf:
+            return -jnp.sum(sizes * jnp.minimum(room, self.epsilon))
+        # In units of epsilon, so that nothing underflows when it is tiny.
+        room = jnp.minimum(room * (1 / jnp.maximum(self.epsilon, 1e-18)), 1)
+        if self.norm == 1:
+            return -self.epsilon * _largest_in_l1(sizes, room, 24 if careful else 8)
+        return -self.epsilon * _largest_in_l2(sizes, room, 6 if careful else 0)
+
+
+def root(squares: Array) -> Array:
+    """√Σ, never too small through underflow, and with a finite gradient."""
+    return jnp.sqrt(squares.sum() + squares.size * jnp.finfo(squares.dtype).tiny)
+
+
+def _largest_in_l2(sizes: Array, room: Array, steps: int) -> Array:
+    """An upper bound of sizes · d over 0 ≤ d ≤ room, ‖d‖₂ ≤ 1: the Lagrangian's maximum, for any λ > 0."""
+
+    def refit(_: int, multiplier: Array) -> Array:
+        free = sizes < multiplier * room
+        left = 1 - jnp.where(free, 0, jnp.where(sizes > 0, room, 0) ** 2).sum()
+        return root(jnp.where(free, sizes, 0) ** 2) * lax.rsqrt(jnp.maximum(left, 1e-6))
+
+    multiplier = root(jnp.where(room > 0, sizes, 0) ** 2)
+    if steps:
+        multiplier = lax.stop_gradient(lax.fori_loop(0, steps, refit, lax.stop_gradient(multiplier)))
+    change = jnp.minimum(sizes * (1 / multiplier), room)
+    return jnp.sum(change * (sizes - multiplier / 2 * change)) + multiplier / 2
+
+
+def _largest_in_l1(sizes: Array, room: Array, steps: int) -> Array:
+    """The same over ‖d‖₁ ≤ 1. The best λ is the size at which the budget, spent largest first, runs out."""
+    sizes = jnp.where(room > 0, sizes, 0)
+
+    def halve(_: int, bracket: Interval) -> Interval:
+        middle = (bracket[0] + bracket[1]) / 2
+        overspent = jnp.where(sizes > middle, room, 0).sum() >= 1
+        return jnp.where(overspent, middle, bracket[0]), jnp.where(overspent, bracket[1], middle)
+
+    largest = lax.stop_gradient(sizes.max())
+    _, high = lax.fori_loop(0, steps, halve, (jnp.zeros_like(largest), largest))
+    multiplier = jnp.where(sizes <= high, sizes, 0).max()
+    return multiplier + jnp.sum(room * jnp.where(sizes <= multiplier, 0, sizes - multiplier))

@@ -1,0 +1,79 @@
+"""Bounds on a function's outputs over one region. All are pure and differentiable."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxattack.bounds.classifier import Classifier, check, classifier_of
+from jaxattack.bounds.network import Network
+from jaxattack.bounds.plan import Options, Plan, make_plan
+from jaxattack.bounds.propagation import Problem, in_full_precision, rounding
+from jaxattack.bounds.regions import Interval, Region
+from jaxattack.models.model import Model
+
+PAIRED_CLASSES = 16  # up to here, probabilities are bounded through the difference of each pair of logits
+
+
+def lower_bounds(problem: Problem, rows: Array, region: Region) -> Array:
+    """A lower bound of each of rows · output; -inf where there is none."""
+    falls, sizes = problem.falls(rows, region, problem.enclose(region))
+    bounds = rows @ problem.output - falls - rounding(falls, sizes)
+    return jnp.where(bounds < jnp.inf, bounds, -jnp.inf)
+
+
+def both_bounds(network: Network, plan: Plan, point: Array, rows: Array, region: Region) -> Interval:
+    problem = Problem.at(network, plan, point, region.norm)
+    lower, negated = lower_bounds(problem, jnp.concatenate([rows, -rows]), region).reshape(2, -1)
+    return lower, -negated
+
+
+def bound_scores(classifier: Classifier, plan: Plan, image: Array, region: Region, logits: bool) -> Interval:
+    """Bounds (outputs,) on the model's own scores, or on its logits."""
+    classes = classifier.network.nodes[-1].size
+    bound: Callable[[Array], Interval] = functools.partial(
+        both_bounds, classifier.network, plan, image[None], region=region
+    )
+    identity = jnp.eye(classes, dtype=image.dtype)
+    if logits or not classifier.head:
+        return bound(identity)
+    if classifier.head == "sigmoid":
+        lower, upper = map(jax.nn.log_sigmoid, bound(identity))
+    else:
+        if classes <= PAIRED_CLASSES:  # most[i, j] bounds logit j - logit i from above
+            problem = Problem.at(classifier.network, plan, image[None], region.norm)
+            pairs = (identity[:, None] - identity[None]).reshape(-1, classes)
+            most = -lower_bounds(problem, pairs, region).reshape(classes, classes)
+        else:
+            lower, upper = bound(identity)
+            most = upper[None] - lower[:, None]
+        most = jnp.where(identity > 0, 0, most)
+        lower, upper = -jax.nn.logsumexp(most, 1), -jax.nn.logsumexp(-most, 0)
+    lower, upper = lower * (1 + 1e-6) - 1e-6, jnp.minimum(upper * (1 - 1e-6) + 1e-6, 0)  # the head's rounding
+    return (lower, upper) if classifier.head == "log_softmax" else (jnp.exp(lower), jnp.exp(upper))
+
+
+def bound_gap(
+    model: Model, image: Array, label: Array, target: Array, epsilon: Array | float, norm: float
+) -> Array:
+    """ħ of Eq. 19 for one image: CROWN's upper bound of the label's lead over its closest rival.
+
+    With a `target` other than -1, the lead is that of the best other class over the target.
+    """
+    check(model, norm)
+    return _bound_gap(model, image, label, target, epsilon, norm)
+
+
+@functools.partial(jax.jit, static_argnums=5)
+@in_full_precision
+def _bound_gap(model: Model, image: Array, label: Array, target: Array, epsilon: Array, norm: float) -> Array:
+    classifier = classifier_of(model, image.shape)
+    plan = make_plan(classifier.network, Options(), differentiable=True)
+    problem = Problem.at(classifier.network, plan, image[None], norm)
+    targeted = target >= 0
+    rows, leads = classifier.margins(jnp.where(targeted, target, label), problem.output)
+    sign, region = jnp.where(targeted, 1, -1), Region.around(image[None], epsilon, norm, True)
+    gaps = problem.falls(sign * rows, region, problem.enclose(region))[0] - sign * leads
+    return jnp.where(targeted, gaps.max(), gaps.min())

@@ -1,0 +1,216 @@
+"""Certified radii and bounds on scores, for any number of images."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxattack.bounds.classifier import check, classifier_of
+from jaxattack.bounds.plan import Options, Plan, make_plan
+from jaxattack.bounds.propagation import in_full_precision
+from jaxattack.bounds.radius import STATUSES, Proof, prove
+from jaxattack.bounds.regions import Interval, Region
+from jaxattack.bounds.scores import bound_scores
+from jaxattack.inputs import as_images, as_labels, as_pixels
+from jaxattack.models.model import Model
+from jaxattack.scoring import ModelScorer
+from jaxsweep.devices import working_bytes
+from jaxsweep.errors import InputError
+from jaxsweep.terminal import progress_bar
+
+CALL_WORK = 5e10  # floating-point operations in one compiled call on a CPU, between reports of progress
+LARGEST_CALL = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Certificate:
+    """One entry an image. No change of at most `radius` in the `norm` alters the image's class."""
+
+    radius: np.ndarray  # ε_NNS, in pixel units
+    status: np.ndarray  # a key of `STATUSES`
+    evaluations: np.ndarray  # bounds that the search took
+    method: str
+    norm: float
+    inner: str  # how the hidden layers were bounded: "backward", "forward" or "interval"
+
+    @property
+    def messages(self) -> dict[str, str]:
+        """What each status that occurs means."""
+        return {status: message for status, message in STATUSES.items() if status in self.status}
+
+
+def certify(
+    model: Model,
+    images: Any,
+    labels: Any,
+    norm: float = 2,
+    *,
+    method: str = "crown",
+    box: bool = True,
+    inner: str = "auto",
+    memory: int | None = None,
+    batch_size: int | None = None,
+    progress: bool = False,
+) -> Certificate:
+    """The largest radius around each image in which `method` proves that the model keeps the label.
+
+    `box=False` ignores that pixels lie in [0, 1]. `inner` picks how hidden layers are bounded, and `memory`
+    limits the working arrays, in bytes. A new model function, image shape or option compiles again.
+    """
+    check(model, norm)
+    options = Options(method, inner, memory)
+    images = as_images(images, model.input_shape)
+    scorer = ModelScorer(model, images.shape[1:], _checked(batch_size), None)
+    plan = plan_for(scorer.model, images.shape[1:], options)
+    logits = scorer.clean_logits(images)
+    labels = as_labels(labels, len(images), logits.shape[1])
+    if scorer.depends_on_batch(images, logits):
+        raise InputError("the model scores an image differently in another batch: is it in training mode?")
+
+    radius, evaluations = np.zeros(len(images), np.float32), np.zeros(len(images), np.int32)
+    status = np.where(np.isfinite(logits).all(1), "misclassified", "not_finite")
+    (rows,) = np.nonzero((logits.argmax(1) == labels) & np.isfinite(logits).all(1))
+    lanes = _lanes(plan, options, batch_size, len(rows))
+    size = lanes * int(np.clip(CALL_WORK // max(plan.work * lanes, 1), 1, LARGEST_CALL))
+    with progress_bar("Certifying", len(rows), unit="images", show=progress) as advance:
+        for start in range(0, len(rows), size):
+            batch = rows[start : start + size]
+            padded = np.resize(batch, size)
+            found = _prove_all(
+                scorer.model, images[padded], labels[padded], len(batch), norm, box, options, lanes
+            )
+            radius[batch], codes, evaluations[batch] = (part[: len(batch)] for part in jax.device_get(found))
+            status[batch] = np.array(list(STATUSES))[codes]
+            advance(len(batch))
+    return Certificate(radius, status, evaluations, method, norm, plan.inner)
+
+
+def plan_for(model: Model, shape: tuple[int, ...], options: Options | None = None) -> Plan:
+    """How the model would be bounded, and at what cost, without compiling anything.
+
+    Raises `UnsupportedOperation` if it can't be.
+    """
+    return _planned.trace(model, tuple(shape), options or Options()).out_info.plan
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Planned:
+    plan: Plan
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _planned(model: Model, shape: tuple[int, ...], options: Options) -> _Planned:
+    return _Planned(make_plan(classifier_of(model, shape).network, options))
+
+
+def _checked(batch_size: int | None) -> int | None:
+    if batch_size is not None and (not isinstance(batch_size, int | np.integer) or batch_size < 1):
+        raise InputError(f"batch_size must be a whole number from 1, not {batch_size!r}")
+    return batch_size
+
+
+def _lanes(plan: Plan, options: Options, batch_size: int | None, count: int) -> int:
+    """Images bounded side by side. A CPU is quickest with one, whose loops then stop when it is done."""
+    if jax.default_backend() == "cpu":
+        return 1
+    fitting = int(options.memory or working_bytes(None)) // (plan.rows * plan.row_bytes)
+    return max(min(fitting, batch_size or fitting, 1 << (count - 1).bit_length()), 1)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
+@in_full_precision
+def _prove_all(
+    model: Model,
+    images: Array,
+    labels: Array,
+    count: Array,
+    norm: float,
+    box: bool,
+    options: Options,
+    lanes: int,
+) -> Proof:
+    """Proofs for the first `count` images. What depends only on the weights is done once."""
+    classifier = classifier_of(model, images.shape[1:])
+    one = functools.partial(prove, classifier, make_plan(classifier.network, options), norm=norm, box=box)
+
+    def group(number: Array, found: Proof) -> Proof:
+        some = [lax.dynamic_slice_in_dim(array, number * lanes, lanes) for array in (images, labels)]
+        proofs = jax.vmap(one)(*some) if lanes > 1 else one(*(array[0] for array in some))
+        return jax.tree.map(
+            lambda whole, part: lax.dynamic_update_slice_in_dim(
+                whole, part.reshape(lanes).astype(whole.dtype), number * lanes, 0
+            ),
+            found,
+            proofs,
+        )
+
+    blank = Proof(*(jnp.zeros(len(images), dtype) for dtype in (jnp.float32, jnp.int32, jnp.int32)))
+    return lax.fori_loop(0, -(-count // lanes), group, blank)
+
+
+def score_bounds(
+    model: Model,
+    images: Any,
+    epsilon: Any,
+    norm: float = 2,
+    *,
+    method: str = "crown",
+    box: bool = True,
+    logits: bool = False,
+    inner: str = "auto",
+    memory: int | None = None,
+) -> Interval:
+    """Lower and upper bounds (N, outputs) on `model(images)` within `epsilon`, one number or one an image.
+
+    With `logits` they are bounds on what goes into a final softmax or sigmoid. They can be differentiated,
+    in reverse mode, with respect to the images, `epsilon` and the model's parameters.
+    """
+    check(model, norm)
+    images = as_pixels(images) if _traced(images) else as_images(images, model.input_shape)
+    if np.shape(epsilon) not in ((), (len(images),)):
+        raise InputError(
+            f"epsilon must be one number or one an image, ({len(images)},), not {np.shape(epsilon)}"
+        )
+    if not _traced(epsilon):
+        given = np.asarray(epsilon)
+        if given.dtype.kind not in "uif" or not (np.isfinite(given) & (given >= 0)).all():
+            raise InputError(f"epsilon must be finite and at least 0, not {given}")
+    epsilons = jnp.broadcast_to(jnp.asarray(epsilon, jnp.float32), len(images))
+    options, differentiable = Options(method, inner, memory), _traced((model, images, epsilons))
+    return _score_bounds(model, images, epsilons, norm, box, logits, options, differentiable)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
+@in_full_precision
+def _score_bounds(
+    model: Model,
+    images: Array,
+    epsilons: Array,
+    norm: float,
+    box: bool,
+    logits: bool,
+    options: Options,
+    differentiable: bool,
+) -> Interval:
+    classifier = classifier_of(model, images.shape[1:])
+    plan = make_plan(classifier.network, options, differentiable=differentiable)
+
+    def one(image: Array, epsilon: Array) -> Interval:
+        return bound_scores(classifier, plan, image, Region.around(image[None], epsilon, norm, box), logits)
+
+    return _map(one, plan, options, images, epsilons)
+
+
+def _map(function: Callable[..., Interval], plan: Plan, options: Options, *arrays: Array) -> Interval:
+    lanes = _lanes(plan, options, None, len(arrays[0]))
+    return lax.map(lambda entries: function(*entries), arrays, batch_size=lanes if lanes > 1 else None)
+
+
+def _traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
