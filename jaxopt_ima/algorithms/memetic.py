@@ -13,19 +13,9 @@ from jax import Array
 from jaxopt_ima.algorithms.archive import Archive, empty_archive, offer, to_front
 from jaxopt_ima.algorithms.base import Algorithm, Front
 from jaxopt_ima.algorithms.draws import Draws, new_seed
-from jaxopt_ima.algorithms.memetic_landscape import Landscape, at, channels, landscape
-from jaxopt_ima.algorithms.memetic_lane import (
-    Bins,
-    Climate,
-    Lane,
-    Weights,
-    adapt,
-    breach,
-    move,
-    settle,
-    surplus_moves,
-    utilization,
-)
+from jaxopt_ima.algorithms.memetic_landscape import Landscape, at, landscape
+from jaxopt_ima.algorithms.memetic_lanes import Lanes, breach, by_bin, largest, settle, surplus_moves
+from jaxopt_ima.algorithms.memetic_moves import Climate, Weights, move
 from jaxopt_ima.evaluation import evaluate
 from jaxopt_ima.problem import Problem
 from jaxsweep.pytree import traced
@@ -47,7 +37,7 @@ class State(NamedTuple):
     phase: Array  # of the round, from 0 to 1
     length: Array  # of the round, in generations
     plan: Plan
-    lanes: Lane
+    lanes: Lanes
     weights: Weights
     archive: Archive
 
@@ -73,21 +63,22 @@ class Memetic(Algorithm):
     x_share: float = traced(0.6)
 
     def init(self, key: Array, problem: Problem) -> State:
-        seed, size, bins = new_seed(key), self.population_size, problem.bins
+        seed, size = new_seed(key), self.population_size
         starts = _random_allocations(Draws(seed, 0), problem, size)
         archive = offer(empty_archive(self.archive_size, problem.items), starts, evaluate(problem, starts))
-        place = jnp.pad(starts.T, ((0, 0), (0, bins)))
-        whole, real = jnp.zeros((size, bins), jnp.int32), jnp.ones((size, bins), jnp.float32)
-        table = jnp.zeros((size, bins, channels(problem), place.shape[1]), jnp.int32)
+        # The first round fills in the lanes' tables; building them here too would compile that twice.
+        shapes = jax.eval_shape(lambda starts: settle(landscape(problem), starts), starts.T)
+        lanes = jax.tree.map(lambda values: jnp.zeros(values.shape, values.dtype), shapes)
+        real = jnp.ones(lanes.place.shape, jnp.float32)
         return State(
             seed=seed,
             generation=jnp.int32(1),
             left=jnp.asarray(self.generations, jnp.float32) - 1,
             phase=jnp.float32(1),
             length=jnp.float32(1),
-            plan=Plan(real[:, 0], real[:, 0]),
-            lanes=Lane(place, table, Bins(whole, whole, whole, real, whole), whole[:, 0], whole[:, 0]),
-            weights=Weights(real, real, real[:, 0]),
+            plan=Plan(real[:, :1], real[:, :1]),
+            lanes=lanes._replace(place=lanes.place.at[:, : problem.items].set(starts.T)),
+            weights=Weights(real, real, real[:, :1]),
             archive=archive,
         )
 
@@ -98,15 +89,14 @@ class Memetic(Algorithm):
         phase = jnp.minimum(state.phase + pace, 1)
 
         size, width = state.lanes.place.shape
-        climates = jax.vmap(self._climate, (None, 0, 0, None))(land, state.lanes, state.plan, phase)
+        climate = self._climate(land, state.lanes, state.plan, phase)
         noise = _gumbel(draws, (width + 1024,))
         moves = (
-            at(land.leader, draws.below((size, MOVES), problem.items)),
-            draws.below((size, MOVES), 1024),
-            _gumbel(draws, (size, MOVES)),
+            at(land.leader, draws.below((MOVES, size, 1), problem.items)),
+            draws.below((MOVES, size), 1024),
+            _gumbel(draws, (MOVES, size, 1)),
         )
-        search = jax.vmap(_search, (None, None, None, 0, 0, 0, 0))
-        lanes, weights, best = search(land, state.archive, noise, state.lanes, state.weights, climates, moves)
+        lanes, weights, best = _search(land, state.archive, noise, state.lanes, state.weights, climate, moves)
         found = best[:, : problem.items].T
         return state._replace(
             generation=state.generation + 1,
@@ -152,13 +142,17 @@ class Memetic(Algorithm):
         )
         start = jnp.where(first, 0, start)
         starts = jnp.where(first, state.lanes.place[:, : problem.items], archive.members[:, member].T)
-        lanes = jax.vmap(settle, (None, 0))(land, starts)
+        lanes = settle(land, starts)
         weights = jax.tree.map(lambda weights: jnp.full_like(weights, 30), state.weights)
         return state._replace(
-            phase=jnp.float32(0), length=length, plan=Plan(target, start), lanes=lanes, weights=weights
+            phase=jnp.float32(0),
+            length=length,
+            plan=Plan(target[:, None], start[:, None]),
+            lanes=lanes,
+            weights=weights,
         )
 
-    def _climate(self, land: Landscape, lane: Lane, plan: Plan, phase: Array) -> Climate:
+    def _climate(self, land: Landscape, lanes: Lanes, plan: Plan, phase: Array) -> Climate:
         cooled = plan.start + (1 - plan.start) * phase
         bins = land.problem.bins
 
@@ -166,9 +160,8 @@ class Memetic(Algorithm):
             return first * jnp.float32(last / first) ** cooled
 
         # No allocation keeps every bin below the mean, and weights that all sit at the ceiling balance nothing.
-        mean = (jnp.minimum(utilization(land, lane.bins), 2) * 2**19).astype(jnp.int32).sum() / (
-            bins * 2.0**19
-        )
+        used = jnp.minimum(by_bin(land, lanes.bins.utilization), 2) * 2**19
+        mean = used.astype(jnp.int32).sum(axis=1, keepdims=True) / (bins * 2.0**19)
         rate = self.x_rate / bins
         tolerated = Weights(
             sliding(0.3, jnp.minimum(self.x_rules / bins, 0.3)),
@@ -189,47 +182,50 @@ def _search(
     land: Landscape,
     archive: Archive,
     noise: Array,
-    lane: Lane,
+    lanes: Lanes,
     weights: Weights,
     climate: Climate,
     moves: tuple[Array, Array, Array],
-) -> tuple[Lane, Weights, Array]:
-    """One generation of one lane. Also gives the place on its way that would add most to the archive."""
+) -> tuple[Lanes, Weights, Array]:
+    """One generation. Also gives the place on each lane's way that would add most to the archive."""
     known = archive.violation == 0
     utilizations, costs = (
-        jnp.where(known, values, jnp.inf) for values in (archive.utilization, archive.cost)
+        jnp.where(known, values, jnp.inf)[None] for values in (archive.utilization, archive.cost)
     )
 
-    def one(
-        carry: tuple[Lane, Weights, Array, Array], draw: tuple[Array, Array, Array]
-    ) -> tuple[tuple, None]:
-        lane, weights, best, record = carry
-        unit, offset, inertia = draw
-        luck = jax.lax.dynamic_slice(noise, (offset,), lane.place.shape, allow_negative_indices=False)
-        lane = move(land, lane, weights, climate, unit, luck, inertia)
-        used, broken, surplus = (
-            utilization(land, lane.bins),
-            breach(land, lane.bins),
-            surplus_moves(land, lane.away),
-        )
-        weights = adapt(weights, climate, Weights(broken > 0, used > climate.target, surplus > 0))
-        # The least factor by which a member of the archive misses this point; positive floats sort as integers.
-        misses = jnp.maximum(utilizations * (1 / _largest(used)), (costs + 1e-3) * (1 / (lane.cost + 1e-3)))
-        faults = jnp.ceil(jnp.minimum(broken, 1e3) * 256).astype(jnp.int32).sum() + 256 * surplus
-        merit = jnp.where(faults > 0, -faults, _bits(misses).min())
-        better = merit > record
-        return (lane, weights, jnp.where(better, lane.place, best), jnp.maximum(merit, record)), None
+    def luck(offset: Array) -> Array:
+        return jax.lax.dynamic_slice(noise, (offset,), land.leader.shape, allow_negative_indices=False)
 
-    (lane, weights, best, _), _ = jax.lax.scan(one, (lane, weights, lane.place, jnp.int32(-(2**31))), moves)
-    return lane, weights, best
+    def one(
+        carry: tuple[Lanes, Weights, Array, Array], draw: tuple[Array, Array, Array]
+    ) -> tuple[tuple, None]:
+        lanes, weights, best, record = carry
+        unit, offset, inertia = draw
+        lanes, weights = move(land, lanes, weights, climate, unit, jax.vmap(luck)(offset), inertia)
+        bins = jax.tree.map(lambda values: by_bin(land, values), lanes.bins)
+        used = jax.lax.bitcast_convert_type(largest(_bits(bins.utilization)), jnp.float32)
+        # The least factor by which a member of the archive misses this point.
+        misses = jnp.maximum(utilizations * (1 / (used + 1e-30)), (costs + 1e-3) * (1 / (lanes.cost + 1e-3)))
+        faults = (
+            jnp.ceil(jnp.minimum(breach(land, bins), 1e3) * 256).astype(jnp.int32).sum(axis=1, keepdims=True)
+        )
+        faults += 256 * surplus_moves(land, lanes.away)
+        merit = jnp.where(faults > 0, -faults, -largest(-_bits(misses)))
+        return (
+            lanes,
+            weights,
+            jnp.where(merit > record, lanes.place, best),
+            jnp.maximum(merit, record),
+        ), None
+
+    start = lanes, weights, lanes.place, jnp.full_like(lanes.cost, -(2**31))
+    (lanes, weights, best, _), _ = jax.lax.scan(one, start, moves)
+    return lanes, weights, best
 
 
 def _bits(values: Array) -> Array:
+    """Positive floats sort as their bits do, and XLA finds the largest integer sooner."""
     return jax.lax.bitcast_convert_type(values, jnp.int32)
-
-
-def _largest(values: Array) -> Array:
-    return jax.lax.bitcast_convert_type(_bits(values).max(), jnp.float32) + 1e-30
 
 
 def _gumbel(draws: Draws, shape: tuple[int, ...]) -> Array:
