@@ -16,12 +16,15 @@ from .attacks.square import Square as Square
 from .attacks.zoo import ZOO as ZOO
 from .attacks.zoo import AutoZOOM as AutoZOOM
 from .bounds.radius import certify_one as certify_one
+from .bracketing import Bracket as Bracket
 from .bracketing import bracket as bracket
 from .certification import Certificate as Certificate
 from .certification import certify as certify
 from .certification import score_bounds as score_bounds
 from .data import load_data as load_data
 from .driver import attack as attack
+from .evaluation import Evaluation as Evaluation
+from .evaluation import evaluate as evaluate
 from .models.loading import load_model as load_model
 from .models.model import BlackBox as BlackBox
 from .models.model import Model as Model

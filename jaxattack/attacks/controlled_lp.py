@@ -2,13 +2,14 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.fft import dctn
 from jax.typing import ArrayLike
 
 from jaxattack.attacks.base import Goal, Limits
-from jaxattack.attacks.descent import Rivals, Walk, WalkingAttack, crossed, shown
+from jaxattack.attacks.descent import Rivals, Walk, WalkingAttack, crossed, finite, shown
 from jaxattack.attacks.geometry import heading, onto_sphere, unblocked
 from jaxattack.metrics import NORMS, length
 from jaxattack.models.model import Model
@@ -32,8 +33,8 @@ class ControlledLp(WalkingAttack):
     norm: float = static(2, choices=NORMS)
     alpha: float = traced(0.0, low=0)
     steps: int = traced(50, low=1)
-    growth: int = traced(4, low=1)
-    rivals: int = traced(4, low=1)
+    growth: int = traced(2, low=1)
+    rivals: int = traced(9, low=1)
     direction: str = static("margin", choices=("margin", "bound"))
     s1: float = traced(0.5)
 
@@ -50,40 +51,49 @@ class ControlledLp(WalkingAttack):
         return Limits(self.norm, self._radius(goal), exact=True)
 
     def init(self, key: Array, model: Model, goal: Goal) -> Walk:
-        return Walk.start(jnp.zeros_like(goal.image), goal.image)._replace(rivals=Rivals.start(model, goal))
+        return Walk.start(goal)._replace(rivals=Rivals.start(model, goal))
 
     def step(self, state: Walk, model: Model, goal: Goal) -> Walk:
         assert state.rivals is not None
         growth = jnp.minimum(self.growth, self.steps)
         period = growth + 1  # a trial's last step looks at where it has landed
-        walking_from = period * state.rivals.trials(
-            goal, jnp.minimum(self.rivals, self.steps // (2 * period))
-        )
+        wanted = 1 if self.direction == "bound" else jnp.minimum(self.rivals, 3 * self.steps // (5 * period))
+        walking_from = period * state.rivals.trials(goal, wanted)
         on_trial, position = state.steps < walking_from, state.steps % period
         growing, fresh = on_trial & (position < growth), on_trial & (position == 0)
         rivals, logits, direction = state.rivals.look(model, goal, state.image, fresh)
+        if self.direction == "bound":
+            direction = -finite(self._bound_gradient(model, goal, state.image))
         pull = lax.cond(
             self.alpha == 0,
             lambda: direction,
-            lambda: direction + self.alpha * dctn(state.image, axes=(0, 1), norm="ortho"),  # Eq. 16 and 20-22
+            lambda: (
+                direction + self.alpha * dctn(state.image, axes=(0, 1), norm="ortho").ravel()
+            ),  # Eq. 16 and 20-22
         )
 
-        radius = self._radius(goal)
+        pixels, radius = goal.image.ravel(), self._radius(goal)
         first = jnp.where((goal.floor > 0) & (growth > 1), jnp.minimum(goal.floor, radius), radius / growth)
         share = (radius - first) / jnp.maximum(growth - 1, 1)  # Algorithm 1, lines 4 and 9
         left = jnp.minimum((self.steps - state.steps) / jnp.maximum(self.steps - walking_from, 1), 1)
         stride = jnp.where(growing, jnp.where(fresh, first, share), self.s1 * radius * left)
-        change = state.change + stride * heading(unblocked(goal.image, state.change, pull), self.norm)
+        change = state.change + stride * heading(unblocked(pixels, state.change, pull), self.norm)
 
         ended, last = on_trial & ~growing, state.steps + 1 == walking_from
         rivals = rivals.closed(ended, last, goal.margin(logits), change)
         reach = jnp.where(
             growing, radius - (growth - 1 - position) * share, jnp.where(ended & ~last, 0, radius)
         )
-        change = onto_sphere(goal.image, jnp.where(last, rivals.change, change), self.norm, reach)
+        change = onto_sphere(pixels, jnp.where(last, rivals.change, change), self.norm, reach)
         image = shown(goal, change, functools.partial(length, norm=self.norm), reach)
         won = crossed(goal, logits) & ~growing
         return state._replace(rivals=rivals).advance(won, direction, change, image, self.steps)
+
+    def _bound_gradient(self, model: Model, goal: Goal, image: Array) -> Array:
+        """Of Eq. 19's gap, over a ball of radius ε_NNS around `image`."""
+        from jaxattack.bounds.scores import bound_gap
+
+        return jax.grad(bound_gap, 1)(model, image, goal.label, goal.target, goal.floor, self.norm).ravel()
 
     def _radius(self, goal: Goal) -> ArrayLike:
         if self.tau is not None:

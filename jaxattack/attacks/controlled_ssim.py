@@ -29,24 +29,24 @@ class ControlledSSIM(WalkingAttack):
     def limits(self, goal: Goal) -> Limits:
         return Limits(ssim=self.ssim, exact=True)
 
-    def init(self, key: Array, model: Model, goal: Goal) -> Walk:
-        return Walk.start(jnp.zeros_like(goal.image), goal.image)
-
     def step(self, state: Walk, model: Model, goal: Goal) -> Walk:
         logits, direction = look(model, state.image, functools.partial(log_odds, goal))  # Eq. 27
-        similarity, cheap = ssim_to(goal.image), masking(goal.image)
+        pixels, cheap, compare = goal.image.ravel(), masking(goal.image).ravel(), ssim_to(goal.image)
+
+        def similarity(change: Array) -> Array:
+            return compare(goal.image + change.reshape(goal.image.shape))
 
         def size(change: Array) -> Array:
-            return jnp.sqrt(jnp.maximum(1 - similarity(goal.image + change), 0))
+            return jnp.sqrt(jnp.maximum(1 - similarity(change), 0))
 
-        normal = finite(jax.grad(similarity)(goal.image + state.change))
-        free = unblocked(goal.image, state.change, direction)
+        normal = finite(jax.grad(similarity)(state.change))
+        free = unblocked(pixels, state.change, direction)
         normal = jnp.where(free != 0, normal, 0)
         multiplier = finite(jnp.sum(cheap * free * normal) / jnp.sum(cheap * normal**2))  # ϱ
         started = state.steps > 0
         way = heading(cheap * (free - jnp.where(started, multiplier, 0) * normal), 2)
         stride = _STRIDE * (1 - state.steps / self.steps) * length(state.change, 2)
         level = jnp.sqrt(1 - jnp.float32(self.ssim))
-        change = stretch(goal.image, state.change + jnp.where(started, stride, 1) * way, size, level, 1e-4)
+        change = stretch(pixels, state.change + jnp.where(started, stride, 1) * way, size, level, 1e-4)
         image = shown(goal, change, size, level)
         return state.advance(crossed(goal, logits) & started, direction, change, image, self.steps)

@@ -4,10 +4,10 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from jaxattack.attacks.base import CROSSING, UNTARGETED, Goal, Limits
-from jaxattack.attacks.descent import Walk, WalkingAttack, crossed, finite
+from jaxattack.attacks.descent import Walk, WalkingAttack, changed, crossed, finite
 from jaxattack.attacks.geometry import DUAL, heading, into_box, nearest_on_grid, onto_plane, unblocked
 from jaxattack.inputs import LEVELS
 from jaxattack.metrics import NORMS, length
@@ -30,17 +30,17 @@ class DeepFool(WalkingAttack):
     def limits(self, goal: Goal) -> Limits:
         return Limits(self.norm)
 
-    def init(self, key: Array, model: Model, goal: Goal) -> Walk:
-        return Walk.start(jnp.zeros_like(goal.image), goal.image)
-
     def step(self, state: Walk, model: Model, goal: Goal) -> Walk:
-        logits, pull_back = jax.vjp(lambda image: model.logits(image[None])[0], state.image)
+        logits, pull_back = jax.vjp(
+            lambda point: model.logits(point.reshape(1, *goal.image.shape))[0], state.image.ravel()
+        )
+        pixels = goal.image.ravel()
         untargeted, classes = goal.target == UNTARGETED, len(logits)
         own = jax.nn.one_hot(jnp.where(untargeted, goal.label, goal.target), classes)
         _, others = lax.top_k(jnp.where(own > 0, -jnp.inf, logits), min(self.candidates, classes - 1))
         leads = (own[None] - jax.nn.one_hot(others, classes)) * jnp.where(untargeted, 1, -1)
         margins = (leads * logits[None]).sum(1)
-        directions = jax.vmap(lambda lead: unblocked(goal.image, state.change, finite(pull_back(-lead)[0])))(
+        directions = jax.vmap(lambda lead: unblocked(pixels, state.change, finite(pull_back(-lead)[0])))(
             leads
         )
         distances = margins / jax.vmap(lambda direction: length(direction, DUAL[self.norm]))(directions)
@@ -51,9 +51,9 @@ class DeepFool(WalkingAttack):
         way = heading(direction, self.norm)
         if self.norm != math.inf:  # a step longer than any that is wanted, for the projection to shrink
             way *= 16 * gain / jnp.maximum(length(direction, DUAL[self.norm]), 1e-20)
-        move = finite(onto_plane(goal.image + state.change, way, self.norm, direction, gain))
+        move = finite(onto_plane(pixels + state.change, way, self.norm, direction, gain))
         if goal.quantize:  # shorter steps would leave the rounded image as it is
             move *= jnp.maximum(0.25 / LEVELS / jnp.maximum(length(move, math.inf), 1e-20), 1)
-        change = into_box(goal.image, state.change + (1 + self.overshoot) * move)
-        image = goal.snap(goal.image + (nearest_on_grid(goal.image, change) if goal.quantize else change))
+        change = into_box(pixels, state.change + (1 + self.overshoot) * move)
+        image = changed(goal, nearest_on_grid(pixels, change) if goal.quantize else change)
         return state.advance(crossed(goal, logits), direction, change, image, self.steps)

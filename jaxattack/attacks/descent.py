@@ -14,13 +14,13 @@ from jaxattack.models.model import Model
 
 
 def look(model: Model, image: Array, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
-    """One query: the logits at `image`, and the direction in which `loss(logits)` falls fastest."""
+    """One query: the logits at `image`, and the flat direction in which `loss(logits)` falls fastest."""
 
     def scored(point: Array) -> tuple[Array, Array]:
-        logits = model.logits(point[None])[0]
+        logits = model.logits(point.reshape(1, *image.shape))[0]
         return -loss(logits), logits
 
-    direction, logits = jax.grad(scored, has_aux=True)(image)
+    direction, logits = jax.grad(scored, has_aux=True)(image.ravel())
     return logits, finite(direction)
 
 
@@ -40,7 +40,7 @@ def log_odds(goal: Goal, logits: Array) -> Array:
 
 
 class Walk(NamedTuple):
-    change: Array  # where the search stands, off the 8-bit grid too
+    change: Array  # flat: where the search stands, off the 8-bit grid too
     image: Array  # what the model sees of it
     steps: Array
     done: Array
@@ -48,8 +48,14 @@ class Walk(NamedTuple):
     rivals: "Rivals | None" = None
 
     @classmethod
-    def start(cls, change: Array, image: Array) -> "Walk":
-        return cls(change, image, jnp.int32(0), jnp.bool_(False), jnp.bool_(False))
+    def start(cls, goal: Goal) -> "Walk":
+        return cls(
+            jnp.zeros(goal.image.size, jnp.float32),
+            goal.image,
+            jnp.int32(0),
+            jnp.bool(False),
+            jnp.bool(False),
+        )
 
     def advance(self, won: Array, direction: Array, change: Array, image: Array, most: ArrayLike) -> "Walk":
         """Stay if `won`, else move on; after `most` steps the last move is left for the driver to judge."""
@@ -66,6 +72,9 @@ class Walk(NamedTuple):
 class WalkingAttack(GradientAttack):
     """An attack whose state is a `Walk`, with one query a step."""
 
+    def init(self, key: Array, model: Model, goal: Goal) -> Walk:
+        return Walk.start(goal)
+
     def finished(self, state: Walk) -> Array:
         return state.done
 
@@ -77,11 +86,15 @@ def crossed(goal: Goal, logits: Array, confidence: ArrayLike = 0.0) -> Array:
     return goal.margin(logits) < -CROSSING - confidence
 
 
+def changed(goal: Goal, change: Array) -> Array:
+    return goal.snap(goal.image + change.reshape(goal.image.shape))
+
+
 def shown(goal: Goal, change: Array, size: Size, level: ArrayLike) -> Array:
     """The image for a change of size `level`: if the goal asks for it, an 8-bit one that is no farther."""
     if goal.quantize:
-        change = onto_grid(goal.image, change, size, level)
-    return goal.snap(goal.image + change)
+        change = onto_grid(goal.image.ravel(), change, size, level)
+    return changed(goal, change)
 
 
 class Rivals(NamedTuple):
@@ -97,7 +110,7 @@ class Rivals(NamedTuple):
     def start(cls, model: Model, goal: Goal) -> "Rivals":
         classes = jax.eval_shape(model.logits, goal.image[None]).shape[-1]
         nobody, tried = jnp.int32(0), jnp.arange(classes) == goal.label
-        return cls(nobody, tried, nobody, jnp.float32(jnp.inf), jnp.zeros_like(goal.image))
+        return cls(nobody, tried, nobody, jnp.float32(jnp.inf), jnp.zeros(goal.image.size, jnp.float32))
 
     def trials(self, goal: Goal, wanted: ArrayLike) -> Array:
         """How many of the `wanted` trials make sense."""

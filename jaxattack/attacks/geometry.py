@@ -1,7 +1,8 @@
 """Moving a change of one image within Lp balls and the pixel box, without sorting.
 
 Each projection follows a path with one parameter, and solves for the point where a size reaches its level.
-Clipping is part of the path, so it can't spoil the result afterwards.
+Clipping is part of the path, so it can't spoil the result afterwards. Any shape works, but pass flat arrays:
+on CPU, sums over an array whose last axis is short take up to nine times as long.
 """
 
 import math
@@ -19,6 +20,7 @@ Size = Callable[[Array], Array]
 
 DUAL = {1: math.inf, 2: 2, math.inf: 1}
 _TINY = 1e-30
+_ROUGH = 1e-3  # a relative tolerance, where a plain scaling or a later step makes up the rest
 _MOST_ROUNDS = 48
 _MOST_STRETCH = 1024.0
 
@@ -44,7 +46,8 @@ def into_ball(image: Array, change: Array, norm: float, radius: ArrayLike) -> Ar
     if norm == math.inf:
         return into_box(image, jnp.clip(change, -radius, radius))
     path = _shrinking(image, change, norm)
-    return path(_solve(lambda share: length(path(share), norm), radius))
+    near = path(_solve(lambda share: length(path(share), norm), radius, tolerance=_ROUGH))
+    return near * jnp.minimum(radius / jnp.maximum(length(near, norm), _TINY), 1)
 
 
 def onto_sphere(image: Array, change: Array, norm: float, radius: ArrayLike) -> Array:
@@ -56,7 +59,9 @@ def onto_sphere(image: Array, change: Array, norm: float, radius: ArrayLike) -> 
 def onto_plane(image: Array, change: Array, norm: float, direction: Array, gain: Array) -> Array:
     """Shrink `change` until its product with `direction` is only `gain`; a change short of that is kept."""
     path = _shrinking(image, change, norm)
-    return path(_solve(lambda share: jnp.sum(direction * path(share)), jnp.maximum(gain, 0), tolerance=1e-4))
+    return path(
+        _solve(lambda share: jnp.sum(direction * path(share)), jnp.maximum(gain, 0), tolerance=_ROUGH)
+    )
 
 
 def stretch(image: Array, change: Array, size: Size, level: ArrayLike, tolerance: float = 4e-6) -> Array:
@@ -102,7 +107,8 @@ def _shrinking(image: Array, change: Array, norm: float) -> Callable[[Array], Ar
     def capped(cap: Array) -> Array:
         return jnp.clip(change, -cap * largest, cap * largest)
 
-    return lambda share: into_box(image, change - capped(1 - share) if norm == 1 else capped(share))
+    # In L1 the cube spreads out the small thresholds, where most entries drop out.
+    return lambda share: into_box(image, change - capped((1 - share) ** 3) if norm == 1 else capped(share))
 
 
 def _solve(value: Size, level: ArrayLike, most: float = 1.0, tolerance: float = 4e-6) -> Array:

@@ -23,9 +23,6 @@ class _InBall(WalkingAttack):
     def limits(self, goal: Goal) -> Limits:
         return Limits(self.norm, self.epsilon)
 
-    def init(self, key: Array, model: Model, goal: Goal) -> Walk:
-        return Walk.start(jnp.zeros_like(goal.image), goal.image)
-
     def _shown(self, goal: Goal, change: Array) -> Array:
         size = functools.partial(length, norm=self.norm)
         return shown(goal, change, size, jnp.minimum(size(change), self.epsilon))
@@ -40,8 +37,9 @@ class _InBall(WalkingAttack):
         confidence: ArrayLike,
     ) -> Walk:
         logits, direction = look(model, state.image, functools.partial(log_odds, goal))
-        move = stride * self.epsilon * heading(unblocked(goal.image, state.change, direction), self.norm)
-        change = into_ball(goal.image, state.change + move, self.norm, self.epsilon)
+        pixels = goal.image.ravel()
+        move = stride * self.epsilon * heading(unblocked(pixels, state.change, direction), self.norm)
+        change = into_ball(pixels, state.change + move, self.norm, self.epsilon)
         won = crossed(goal, logits, confidence)
         return state.advance(won, direction, change, self._shown(goal, change), steps)
 
@@ -74,8 +72,8 @@ class PGD(BIM):
 
     def init(self, key: Array, model: Model, goal: Goal) -> Walk:
         draws = jax.random.uniform(key, (goal.image.size + 1,), jnp.float32, -1, 1)
-        noise = draws[1:].reshape(goal.image.shape)
+        noise = draws[1:]
         if self.norm != math.inf:
             noise *= draws[0] / length(noise, self.norm)
-        change = into_box(goal.image, self.epsilon * noise)
-        return Walk.start(change, self._shown(goal, change))
+        change = into_box(goal.image.ravel(), self.epsilon * noise)
+        return Walk.start(goal)._replace(change=change, image=self._shown(goal, change))
