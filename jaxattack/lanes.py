@@ -74,12 +74,12 @@ class Pool:
     def _size(self) -> int:
         count, batch = len(self.goals.image), self.scorer.batch_size
         if not isinstance(self.method, ScoreAttack):
-            return min(round_up(even_size(count, batch), SMALLEST_BATCH), batch, count)
+            return min(_rounded(even_size(count, batch)), batch)
         goal = jax.tree.map(lambda leaf: leaf[0], self.goals)
         state, candidates, _ = _first_generation.eval_shape(self.key, goal, self.method)
         lane_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((state, candidates)))
         wanted = math.ceil(GENERATION_BATCHES * batch / candidates.shape[0])
-        return max(min(wanted, batch, working_bytes(self.devices) // lane_bytes, count), 1)
+        return max(min(wanted, batch, working_bytes(self.devices) // lane_bytes, _rounded(count)), 1)
 
     def _refill(self) -> None:
         while len(self.waiting) and len(idle := np.flatnonzero(self.rows == IDLE)) >= self.group:
@@ -137,6 +137,11 @@ class Pool:
         rows = self.rows[slots]
         self.rows[slots], self.queries[rows] = IDLE, 1 + found.queries
         return Harvest(rows, found, margins)
+
+
+def _rounded(size: int) -> int:
+    """Sets of about the same size share their compiled code."""
+    return round_up(size, SMALLEST_BATCH) if size > SMALLEST_BATCH else 1 << (size - 1).bit_length()
 
 
 @jax.jit

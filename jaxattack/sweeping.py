@@ -1,7 +1,6 @@
 """Many attacks on the same images: a grid over models, attacks, parameters and seeds."""
 
 import functools
-import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -99,7 +98,7 @@ def sweep(
         blocks += [_block(name, group, seeds, labels, size, run) for group in by_compilation(grid)]
     slices = (images[start : start + 256] for start in range(0, len(images), 256))
     data = {"count": len(labels), "images": digest(list(map(digest, slices))), "labels": digest(labels)}
-    arguments |= {"models": hashes, "data": data, "quantize": quantize}
+    arguments |= {"data": data, "models": hashes, "quantize": quantize}
     arguments["targets"] = None if targets is None else digest(targets)
     measures = [Measure("correct"), Measure("success", among="correct")]
     measures += [Measure(column, among="success") for column in ("queries", "l2", "linf")]
@@ -118,21 +117,15 @@ def _block(
     count = len(labels)
 
     def start(first: int, last: int, _: int) -> Callable[[], Tables]:
-        parts, examples = [], []
-        for repeat in range(first // count, math.ceil(last / count)):
-            cell, seed = divmod(repeat, seeds)
-            image = np.arange(max(first - repeat * count, 0), min(last - repeat * count, count))
-            result = run(group[cell].method, seed, slice(int(image[0]), int(image[-1]) + 1))
-            parts.append(
-                {"seed": np.full(len(image), seed), "image": image, "label": labels[image]} | result.columns()
-            )
-            examples.append(result.adversarial[result.success])
-        rows = {column: np.concatenate([part[column] for part in parts]) for column in parts[0]}
-        found = {"run": np.flatnonzero(rows["success"]), "adversarial": np.concatenate(examples)}
-        return lambda: {RUNS: rows, "examples": found}
+        cell, seed, image = map(int, np.unravel_index(first, (len(group), seeds, count)))
+        own = slice(image, image + last - first)
+        result = run(group[cell].method, seed, own)
+        rows = {"seed": np.full(last - first, seed), "image": np.arange(count)[own], "label": labels[own]}
+        found = {"run": np.flatnonzero(result.success), "adversarial": result.adversarial[result.success]}
+        return lambda: {RUNS: rows | result.columns(), "examples": found}
 
     cells = [{"model": model, "attack": variant.name, **variant.values} for variant in group]
-    return Block(cells, len(group) * seeds * count, lambda: size, start)
+    return Block(cells, len(group) * seeds * count, count, lambda: size, start)
 
 
 def _fingerprint(model: Model | BlackBox, images: np.ndarray) -> dict[str, Any]:

@@ -123,7 +123,7 @@ def _block(
         return lambda: _tables(level, seed[: last - first], front, history)
 
     cells = [{**subject, "algorithm": variant.name, **variant.values} for variant in group]
-    return Block(cells, len(group) * seeds, chunk_size, start)
+    return Block(cells, len(group) * seeds, len(group) * seeds, chunk_size, start)
 
 
 @functools.partial(jax.jit, static_argnames=("snapshots", "devices"))

@@ -50,8 +50,9 @@ class Sweep:
     def chunks(self) -> Iterator[Chunk]:
         offset = 0
         for index, block in enumerate(self.manifest["blocks"]):
-            for first in range(0, block["runs"], block["chunk_size"]):
-                last = min(first + block["chunk_size"], block["runs"])
+            stretch, size = block["stretch"], block["chunk_size"]
+            for start, within in itertools.product(range(0, block["runs"], stretch), range(0, stretch, size)):
+                first, last = start + within, start + min(within + size, stretch)
                 yield Chunk(
                     index, first, last, offset + first, self.folder / CHUNKS / f"{offset + first:09}.npz"
                 )

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxsweep.errors import InputError, suggest
-from jaxsweep.registry import Registry
+from jaxsweep.errors import InputError
+from jaxsweep.registry import Registry, fields_of, require_parameters
 
 MOST_VARIANTS = 100_000
 
@@ -54,17 +54,15 @@ def variants(methods: Any, vary: Mapping[str, Iterable[Any]] | None, registry: R
                 f"a method is a name or an instance, such as {next(iter(registry))!r}, not {method!r}"
             )
     axes = {name: _axis(name, values) for name, values in (vary or {}).items()}
-    fields = {name: {field.name: field for field in dataclasses.fields(each)} for name, each in built.items()}
-    known = list(dict.fromkeys(itertools.chain(*fields.values())))
-    for name in axes.keys() - known:
-        raise InputError(f"there is no parameter {name!r} to vary: {suggest(name, known)}")
+    require_parameters([type(method) for method in built.values()], axes)
     if (count := math.prod(map(len, axes.values())) * len(built)) > MOST_VARIANTS:
         raise InputError(f"the grid has {count:,} settings; the most is {MOST_VARIANTS:,}")
     grid = []
     for name, method in built.items():
-        own = [axis for axis in axes if axis in fields[name]]
+        fields = fields_of(method)
+        own = [axis for axis in axes if axis in fields]
         for combination in itertools.product(*(axes[axis] for axis in own)):
-            values = {axis: _typed(fields[name][axis], value) for axis, value in zip(own, combination)}
+            values = {axis: _typed(fields[axis], value) for axis, value in zip(own, combination)}
             grid.append(Variant(name, method.replace(**values), dict.fromkeys(axes) | values))
     return grid
 

@@ -25,6 +25,7 @@ class Block(NamedTuple):
 
     cells: Sequence[dict[str, Any]]  # the grid's points, as the leading columns of results.csv
     runs: int  # the same number for each cell, one cell after another
+    stretch: int  # no chunk crosses a multiple of this, which divides `runs`
     chunk_size: Callable[[], int]
     # start(first, last, size) begins the runs first to last - 1, of a block whose chunks hold `size`.
     # What it returns waits for them and checks them, on another thread, while the next chunk runs.

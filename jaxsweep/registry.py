@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxsweep.errors import InputError, suggest
@@ -32,19 +32,32 @@ class Registry(Mapping[str, type]):
 
     def build(self, name: str, parameters: Mapping[str, Any]) -> Any:
         """An instance of the class called `name`. Parameters that are None keep their default."""
-        if name not in self._entries:
-            raise InputError(f"unknown {self._kind} {name!r}: {suggest(name, self)}")
+        return self.build_all([name], parameters)[name]
+
+    def build_all(self, names: Sequence[str], parameters: Mapping[str, Any]) -> dict[str, Any]:
+        """An instance of each class, with those of the parameters that it has. Each must fit some class."""
+        for name in names:
+            if name not in self._entries:
+                raise InputError(f"unknown {self._kind} {name!r}: {suggest(name, self)}")
         given = {parameter: value for parameter, value in parameters.items() if value is not None}
-        require_parameters(self[name], given)
-        return self[name](**given)
+        require_parameters([self[name] for name in names], given)
+        return {
+            name: self[name](**{field: given[field] for field in fields_of(self[name]) if field in given})
+            for name in names
+        }
 
 
-def require_parameters(kind: type, names: Mapping[str, Any]) -> None:
-    """Refuse names that are not fields of the dataclass `kind`."""
-    fields = [field.name for field in dataclasses.fields(kind)]
+def fields_of(kind: Any) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(kind)}
+
+
+def require_parameters(kinds: Sequence[type], names: Iterable[str]) -> None:
+    """Refuse a name that is a field of none of the dataclasses."""
+    known = {field: None for kind in kinds for field in fields_of(kind)}
     for name in names:
-        if name not in fields:
-            raise InputError(f"{kind.__name__} has no parameter {name!r}: {suggest(name, fields)}")
+        if name not in known:
+            owners = " or ".join(dict.fromkeys(kind.__name__ for kind in kinds))
+            raise InputError(f"{name!r} is no parameter of {owners}: {suggest(name, known)}")
 
 
 def parse_value(text: str) -> Any:

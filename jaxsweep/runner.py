@@ -116,8 +116,13 @@ def _prepare(folder: Path, job: Job, chunk_size: int | None) -> None:
             raise InputError(f"{folder} holds {taken.name}, which no sweep wrote. Choose another folder")
         # The sizes are stored, so that a sweep resumes on other devices too.
         blocks = [
-            {"runs": runs, "chunk_size": even_size(runs, chunk_size or fitting()), "cells": list(cells)}
-            for cells, runs, fitting, _ in job.blocks
+            {
+                "runs": block.runs,
+                "stretch": block.stretch,
+                "chunk_size": even_size(block.stretch, chunk_size or block.chunk_size()),
+                "cells": list(block.cells),
+            }
+            for block in job.blocks
         ]
         manifest = {"format": FORMAT, "arguments": arguments, "environments": [], "blocks": blocks}
     if (environment := _environment()) not in manifest["environments"]:

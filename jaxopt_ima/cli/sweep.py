@@ -1,0 +1,66 @@
+"""`jaxopt-ima sweep`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxopt_ima.algorithms import ALGORITHMS
+from jaxsweep import command as shared
+from jaxsweep.cli import JsonOption, SeedOption, SetOption
+from jaxsweep.registry import parse_assignments, parse_settings, parse_vary
+
+
+def command(
+    out: shared.OutOption,
+    files: Annotated[
+        list[Path] | None, typer.Argument(metavar="[FILE]...", help="Systems; by default the paper's.")
+    ] = None,
+    algorithm: Annotated[list[str], typer.Option(help=f"May be repeated: {', '.join(ALGORITHMS)}.")] = [
+        "msq-mode"
+    ],
+    seeds: shared.SeedsOption = 30,
+    vary: shared.VaryOption = None,
+    population: Annotated[int | None, typer.Option(help="Individuals in a run.")] = None,
+    generations: Annotated[int | None, typer.Option(help="Generations in a run.")] = None,
+    settings: SetOption = None,
+    level: Annotated[list[str] | None, typer.Option(help="tasks or partitions; by default both.")] = None,
+    column: Annotated[list[str] | None, typer.Option(metavar="FIELD=HEADING", help="As for solve.")] = None,
+    seed: SeedOption = 0,
+    chunk_size: shared.ChunkOption = None,
+    as_json: JsonOption = False,
+    distributed: shared.DistributedOption = False,
+    coordinator: shared.CoordinatorOption = None,
+    processes: shared.ProcessesOption = None,
+    process: shared.ProcessOption = None,
+) -> None:
+    """Run algorithms over a grid of systems, parameters and seeds, into a folder that resumes."""
+    from jaxopt_ima.reading import example, load
+
+    columns = parse_assignments(column, "--column")
+    named = [(file.stem, file) for file in files or []]
+    unique = len(dict(named)) == len(named)
+    systems = {stem if unique else str(file): load(file, columns) for stem, file in named} or {
+        "paper": example()
+    }
+    axes = {
+        "population_size" if name == "population" else name: each for name, each in parse_vary(vary).items()
+    }
+    fixed = {"population_size": population, "generations": generations, **parse_settings(settings)}
+    shared.join(distributed, coordinator, processes, process)
+    import jax
+
+    from jaxopt_ima.sweeping import sweep
+
+    result = sweep(
+        jax.random.key(seed),
+        systems,
+        ALGORITHMS.build_all(algorithm, fixed),
+        seeds=seeds,
+        vary=axes,
+        levels=level,
+        out=out,
+        chunk_size=chunk_size,
+        progress=True,
+    )
+    shared.report(result, as_json)

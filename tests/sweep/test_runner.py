@@ -1,0 +1,108 @@
+"""The runner, on a job whose rows are known."""
+
+import csv
+import errno
+import json
+import os
+
+import filelock
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxsweep
+from jaxsweep import InputError, runner
+from jaxsweep.job import RUNS, Block, Job, Measure
+
+VALUES = np.random.default_rng(0).normal(size=20)
+
+
+def job(started=None, fail_at=None, **arguments):
+    def start(first, last, size):
+        if first == fail_at:
+            raise KeyboardInterrupt
+        if started is not None:
+            started.append(first)
+        values = VALUES[first:last]
+        extras = {"run": np.flatnonzero(values > 0), "value": values[values > 0]}
+        return lambda: {RUNS: {"value": values, "positive": values > 0}, "extras": extras}
+
+    cells = [{"name": "=1+1", "rate": 0.5}, {"name": "<script>$x^$", "rate": np.inf}]
+    measures = [Measure("value"), Measure("positive")]
+    return Job("test", arguments, [Block(cells, 20, 20, lambda: 4, start)], ["name"], ["rate"], measures, "")
+
+
+def test_a_folder_holds_the_rows_and_their_intervals(tmp_path):
+    runner.run(job(), tmp_path)
+    sweep = jaxsweep.load(tmp_path)
+    np.testing.assert_array_equal(sweep.rows["value"], VALUES)
+    assert list(sweep.rows["rate"]) == [0.5] * 10 + [np.inf] * 10
+    assert [list(each["value"]) for each in sweep.each("extras")] == [[v] * int(v > 0) for v in VALUES]
+    assert list(sweep.of(6, "extras")["value"]) == [VALUES[6]]
+    rows = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
+    assert [float(row["value"]) for row in rows] == list(VALUES) and rows[0]["name"] == "'=1+1"
+    assert "<script>" not in (tmp_path / "summary.html").read_text()
+    assert (tmp_path / "summary-rate.png").exists()
+
+    first = next(csv.DictReader((tmp_path / "summary.csv").read_text().splitlines()))
+    student = stats.ttest_1samp(VALUES[:10], 0).confidence_interval()
+    wilson = stats.binomtest(int((VALUES[:10] > 0).sum()), 10).proportion_ci(method="wilson")
+    for column, interval in (("value", student), ("positive", wilson)):
+        assert [float(first[f"{column}_{end}"]) for end in ("low", "high")] == pytest.approx(list(interval))
+
+
+def test_a_stopped_sweep_resumes_with_its_own_chunks(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        runner.run(job(fail_at=12), tmp_path)
+    partial = jaxsweep.load(tmp_path)
+    assert not partial.complete and len(partial.rows["run"]) == 12
+    started = []
+    sweep = runner.run(job(started), tmp_path, chunk_size=7)
+    assert started == [12, 16] and sweep.complete
+    np.testing.assert_array_equal(sweep.rows["value"], VALUES)
+
+
+def test_a_full_disk_is_named_and_loses_no_finished_chunk(tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if len(list(tmp_path.glob("chunks/*.npz"))) == 2:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left.*chunks"):
+        patch.setattr(os, "fsync", fsync)
+        runner.run(job(), tmp_path)
+    assert len(list((tmp_path / "chunks").iterdir())) == 2
+    started = []
+    runner.run(job(started), tmp_path)
+    assert started == [8, 12, 16]
+
+
+def test_another_sweep_is_refused_with_the_difference(tmp_path):
+    runner.run(job(method={"rate": 1}), tmp_path)
+    with pytest.raises(InputError, match=r"method\.rate is 1 there and 2 here"):
+        runner.run(job(method={"rate": 2}), tmp_path)
+
+
+def test_a_folder_in_use_is_refused(tmp_path):
+    with filelock.FileLock(tmp_path / ".lock"), pytest.raises(InputError, match="another process"):
+        runner.run(job(), tmp_path)
+
+
+def test_files_that_no_sweep_wrote_are_kept(tmp_path):
+    (tmp_path / "results.csv").write_text("mine")
+    with pytest.raises(InputError, match=r"results\.csv"):
+        runner.run(job(), tmp_path)
+    assert (tmp_path / "results.csv").read_text() == "mine"
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "manifest.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(InputError, match="format 2"):
+        jaxsweep.load(tmp_path)
+
+
+def test_a_temporary_folder_goes_with_its_sweep():
+    sweep = runner.run(job(), None)
+    folder = sweep.folder
+    assert len(sweep.rows["value"]) == 20
+    del sweep
+    assert not folder.exists()
