@@ -28,22 +28,26 @@ def new_agents(draws: Draws, size: int) -> Agents:
     return Agents(jnp.zeros((3, 3, size), jnp.float32), state, action, *draws.uniform((2, size)))
 
 
-def act(draws: Draws, agents: Agents, exploration: ArrayLike, enabled: ArrayLike) -> Agents:
-    """Take an ε-greedy action, with ties broken at random. A rate that leaves [0, 1] is drawn anew."""
+def act(
+    draws: Draws, agents: Agents, exploration: ArrayLike, highest_rate: ArrayLike, enabled: Array
+) -> Agents:
+    """Take an ε-greedy action, with ties broken at random.
+
+    An F that leaves [0, 1], or a CR that is raised above `highest_rate`, is drawn anew within those bounds.
+    """
     size = len(agents.state)
     values = _row(agents.table, agents.state)
     eligible = (values == values.max(0)[None]) | (draws.uniform((1, size)) < exploration)
-    lots = jnp.where(eligible, draws.uniform((3, size)), -1)
-    action = jnp.where(lots[LOWER] >= jnp.maximum(lots[RAISE], lots[KEEP]), LOWER, KEEP)
-    action = jnp.where(
-        enabled, jnp.where(lots[RAISE] > jnp.maximum(lots[LOWER], lots[KEEP]), RAISE, action), KEEP
+    # Each eligible action draws a lot, whose lowest bits name the action.
+    lots = (draws.bits((3, size)) >> 3 << 2).astype(jnp.int32) | jnp.arange(3)[:, None]
+    action = jnp.where(enabled, jnp.where(eligible, lots, -1).max(0) & 3, KEEP)
+    scale = agents.scale + jnp.where(action == KEEP, 0, jnp.where(action == LOWER, -STEP, STEP))
+    scale = jnp.where((scale < 0) | (scale > 1), draws.uniform((size,)), scale)
+    raised = agents.crossover_rate + STEP
+    raised = jnp.where(raised > highest_rate, draws.uniform((size,)) * highest_rate, raised)
+    return agents._replace(
+        action=action, scale=scale, crossover_rate=jnp.where(action == KEEP, agents.crossover_rate, raised)
     )
-    step = jnp.where(action == KEEP, 0, STEP)
-    rates = agents.scale + jnp.where(action == LOWER, -step, step), agents.crossover_rate + step
-    scale, crossover_rate = (
-        jnp.where((rate < 0) | (rate > 1), draws.uniform((size,)), rate) for rate in rates
-    )
-    return Agents(agents.table, agents.state, action.astype(jnp.int32), scale, crossover_rate)
 
 
 def learn(agents: Agents, outcome: Array, learning_rate: ArrayLike, discount: ArrayLike) -> Agents:

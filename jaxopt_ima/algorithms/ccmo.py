@@ -22,8 +22,8 @@ class CCMO(Genetic):
 
     def breed(self, draws: Draws, state: State, problem: Problem) -> tuple[Array, Population]:
         half = self.population_size // 2
-        own = self.children_of(draws, state.population.genes, self.population_size - half)
-        children = jnp.concatenate([own, self.children_of(draws, state.memory.genes, half)], axis=1)
+        own = self.children_of(draws, problem, state.population.genes, self.population_size - half)
+        children = jnp.concatenate([own, self.children_of(draws, problem, state.memory.genes, half)], axis=1)
         return random_at_first(draws, state, children), state.memory
 
     def select(

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolution import Evolutionary, Population, State, random_at_first
 from jaxopt_ima.algorithms.genes import differential, distinct_others, mutate
-from jaxopt_ima.arrays import look_up
+from jaxopt_ima.arrays import look_up, take
 from jaxopt_ima.problem import Problem
 from jaxsweep.pytree import static, traced
 
@@ -26,7 +26,7 @@ class Decomposition(Evolutionary):
     local_mating: float = traced(0.9, low=0, high=1)  # δ: else the whole population is the neighbourhood
     scale: float = traced(0.5, low=0, high=2)  # F
     crossover_rate: float = traced(0.9, low=0, high=1)  # CR
-    mutation_rate: float | None = traced(None, low=0, high=1)  # of each gene; the default is `mutate`'s
+    mutation_rate: float = traced(0.1, low=0, high=1)  # the share of children that mutate
 
     @abc.abstractmethod
     def scalarized(self, objectives: Array, weights: Array) -> Array:
@@ -35,8 +35,10 @@ class Decomposition(Evolutionary):
     def breed(self, draws: Draws, state: State, problem: Problem) -> tuple[Array, Any]:
         start, width = self._neighbourhoods(state)
         donors = start[None] + distinct_others(draws, jnp.arange(self.population_size) - start, width)
-        children = differential(draws, state.population.genes, donors, self.scale, self.crossover_rate)
-        return random_at_first(draws, state, mutate(draws, children, self.mutation_rate)), state.memory
+        genes = state.population.genes
+        children = differential(draws, genes, donors, self.scale, self.crossover_rate)
+        children = mutate(draws, problem, children, (genes, take(genes, donors[0])), self.mutation_rate)
+        return random_at_first(draws, state, children), state.memory
 
     def replaced(self, draws: Draws, state: State, children: Population, tolerance: ArrayLike) -> Population:
         """Offer each child to its neighbourhood. It beats an individual on lower violation, or on equal

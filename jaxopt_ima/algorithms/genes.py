@@ -4,6 +4,8 @@ Genes are (items, P) uint16: fractions of 1 in fixed point, so that sums wrap ro
 The coding itself keeps to `allowed`, `together` and `max_moves`.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -16,8 +18,6 @@ from jaxopt_ima.problem import Problem
 BITS = 16
 ONE = 2**BITS
 GENE = jnp.uint16
-PAPER_MUTATION = 0.1
-MOST_MUTATIONS = 2.0
 
 
 def decode(problem: Problem, genes: Array) -> Array:
@@ -94,20 +94,38 @@ def differential(draws: Draws, genes: Array, donors: Array, scale: Array, crosso
     return _either(crossed | (jnp.arange(items)[:, None] == forced[None]), mutant.astype(GENE), genes)
 
 
-def crossover(draws: Draws, genes: Array, mothers: Array, fathers: Array, rate: ArrayLike) -> Array:
-    """Uniform crossover for a share `rate` of the pairs, given by index; the other children copy their mother."""
-    fathers = jnp.where(draws.uniform(mothers.shape) < rate, fathers, mothers)
-    mothers, fathers = computed_once(jnp.stack([mothers, fathers]))
-    paternal = (draws.bits((len(genes), len(mothers))) >> 31).astype(jnp.int32)
-    return look_up(genes, mothers[None] + paternal * (fathers - mothers)[None], axis=1)
+def crossover(draws: Draws, mothers: Array, fathers: Array, rate: ArrayLike) -> Array:
+    """Uniform crossover for a share `rate` of the pairs; the other children copy their mother."""
+    mated = draws.uniform((1, mothers.shape[1])) < rate
+    return _either(mated & (draws.bits(mothers.shape) >> 31 == 1), fathers, mothers)
 
 
-def mutate(draws: Draws, genes: Array, rate: ArrayLike | None) -> Array:
-    """Draw each gene anew with probability `rate`: by default the paper's 0.1, but at most 2 genes a child."""
-    if rate is None:
-        rate = min(PAPER_MUTATION, MOST_MUTATIONS / len(genes))
-    bits = draws.bits(genes.shape)
-    return _either((bits >> BITS).astype(jnp.int32) < rate * ONE, bits.astype(GENE), genes)
+def mutate(
+    draws: Draws, problem: Problem, children: Array, parents: Sequence[Array], rate: ArrayLike
+) -> Array:
+    """Mutate a share `rate` of the children, and any that would only repeat one of its `parents`.
+
+    One item moves to another bin or, half of the time, two items trade bins.
+    """
+    items, size = children.shape
+    slots, chosen = _slots(problem, children), draws.uniform((size,)) < rate
+    for parent in parents:
+        chosen |= (slots == _slots(problem, parent)).all(0)
+    pair = draws.below((2, size), items)
+    (one, other), (one_slot, other_slot) = look_up(children, pair, axis=0), look_up(slots, pair, axis=0)
+    trading = (draws.uniform((size,)) < 0.5) & (one_slot != other_slot)
+    width = ONE // (problem.bins if problem.choice_counts is None else problem.choice_counts[pair[0]])
+    moved = one.astype(jnp.int32) + width + draws.below((size,), jnp.maximum(ONE - 2 * width, 0))
+    changes = (
+        jnp.where(chosen, pair[0], -1),
+        jnp.where(trading, other, moved),
+        jnp.where(chosen & trading, pair[1], -1),
+        one,
+    )
+    item = jnp.arange(items)[:, None]
+    for changed, gene in computed_once(jnp.stack(changes).astype(jnp.int32)).reshape(2, 2, 1, size):
+        children = _either(item == changed, gene.astype(GENE), children)
+    return children
 
 
 def _either(condition: Array, first: Array, second: Array) -> Array:

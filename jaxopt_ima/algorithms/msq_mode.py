@@ -39,8 +39,9 @@ class MSQMODE(Evolutionary):
     learning_rate: float = traced(0.1, low=0, high=1)
     discount: float = traced(0.9, low=0, high=1)
     exploration: float = traced(0.1, low=0, high=1)  # ε of the agents
+    highest_crossover_rate: float = traced(0.3, low=0, high=1)  # the bound on CR, which no action lowers
     penalty: float = traced(10.0, low=0)  # Eq. 16–17
-    final_share: float = traced(0.5, low=0, high=1)  # of the generations, at least, for the last stage
+    final_share: float = traced(0.6, low=0, high=1)  # of the generations, at least, for the last stage
     switch_threshold: float = traced(1e-3, low=0)  # ε of Eq. 20
     window: int = static(20, low=1, high=10_000)  # l
 
@@ -54,14 +55,14 @@ class MSQMODE(Evolutionary):
 
     def breed(self, draws: Draws, state: State, problem: Problem) -> tuple[Array, Memory]:
         memory, size = state.memory, self.population_size
+        first = memory.age == 0
         learners = agents.act(
-            draws, memory.agents, self.exploration, self.q_learning & (memory.age > 0)
+            draws, memory.agents, self.exploration, self.highest_crossover_rate, self.q_learning & ~first
         )  # line 19
         donors = distinct_others(draws, jnp.arange(size), size)
         children = differential(
             draws, state.population.genes, donors, learners.scale, learners.crossover_rate
         )
-        first = memory.age == 0
         children = jax.lax.cond(
             in_any_run(first),
             lambda: jnp.where(first, self._first_of_stage(draws, state.archive), children),

@@ -1,11 +1,13 @@
 """NSGA-II (Deb et al. 2002) with constrained dominance."""
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolution import Evolutionary, Population, State, random_at_first
 from jaxopt_ima.algorithms.genes import crossover, mutate
 from jaxopt_ima.algorithms.survival import by_front_and_crowding, survivors, tournament
+from jaxopt_ima.arrays import take
 from jaxopt_ima.problem import Problem
 from jaxsweep.pytree import static, traced
 
@@ -14,22 +16,23 @@ class Genetic(Evolutionary):
     """What NSGA-II and CCMO share: binary tournaments, uniform crossover and mutation."""
 
     crossover_rate: float = traced(0.9, low=0, high=1)  # the share of children with two parents
-    mutation_rate: float | None = traced(None, low=0, high=1)  # of each gene; the default is `mutate`'s
+    mutation_rate: float = traced(0.1, low=0, high=1)  # the share of children that mutate
     group_size: int = static(128, low=2, high=2048)  # larger populations compete in groups of this many
 
-    def children_of(self, draws: Draws, genes: Array, count: int) -> Array:
+    def children_of(self, draws: Draws, problem: Problem, genes: Array, count: int) -> Array:
         """`count` children of a population that is kept best first."""
-        mothers, fathers = (tournament(draws, count, self.population_size) for _ in range(2))
-        return mutate(
-            draws, crossover(draws, genes, mothers, fathers, self.crossover_rate), self.mutation_rate
+        mothers, fathers = jnp.split(
+            take(genes, tournament(draws, 2 * count, self.population_size)), 2, axis=1
         )
+        children = crossover(draws, mothers, fathers, self.crossover_rate)
+        return mutate(draws, problem, children, (mothers, fathers), self.mutation_rate)
 
 
 class NSGA2(Genetic):
     """Survival by non-dominated front and crowding distance, without duplicates."""
 
     def breed(self, draws: Draws, state: State, problem: Problem) -> tuple[Array, None]:
-        children = self.children_of(draws, state.population.genes, self.population_size)
+        children = self.children_of(draws, problem, state.population.genes, self.population_size)
         return random_at_first(draws, state, children), None
 
     def select(

@@ -25,6 +25,7 @@ class PPS(Decomposition):
 
     neighbours: int = static(10, low=4, high=1000)
     replacements: int = traced(2, low=1)
+    crossover_rate: float = traced(0.2, low=0, high=1)
     longest_push: float = traced(0.25, low=0, high=1)  # the share of the run after which the pull is forced
     pull_end: float = traced(0.9, above=0, high=1)  # T: the share of the run from which ε is 0
     shrink: float = traced(0.95, low=0, high=1)  # 1 − τ

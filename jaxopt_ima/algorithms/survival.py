@@ -14,7 +14,7 @@ from jax import Array
 from jaxopt_ima.algorithms.archive import Points, thin
 from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolution import dominates
-from jaxopt_ima.arrays import LARGEST_FLOAT, order_by, product, take
+from jaxopt_ima.arrays import LARGEST_FLOAT, computed_once, order_by, product, take
 
 Rule = Callable[[Array, int], Array]
 """(3, m) violations, utilizations and costs, and how many are to survive -> (m,) indices, best first."""
@@ -39,7 +39,7 @@ def survivors(rule: Rule, candidates: Array, size: int, group_size: int) -> Arra
 
 def tournament(draws: Draws, count: int, size: int) -> Array:
     """The winners of `count` binary tournaments in a population of `size` that is kept best first."""
-    return jnp.minimum(draws.below((count,), size), draws.below((count,), size))
+    return computed_once(jnp.minimum(draws.below((count,), size), draws.below((count,), size)))
 
 
 def by_front_and_crowding(candidates: Array, size: int) -> Array:
