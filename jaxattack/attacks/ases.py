@@ -95,8 +95,8 @@ class ASES(PatchAttack):
         changes = own * (strategy.mean[cells] + strategy.step_size * directions)  # Eq. 6–8
 
         clean = cut(goal.image, corners, self.block(goal))
-        changes = project(changes, clean.reshape(changes.shape), self.epsilon)
-        candidates = paste(goal.image, corners, clean + changes.reshape(clean.shape))
+        changes = project(changes, clean, self.epsilon)
+        candidates = paste(goal.image, corners, self.block(goal), clean + changes)
         return candidates, state._replace(key=key, cells=cells, changes=changes)
 
     def tell(self, state: State, margins: Array, goal: Goal) -> State:

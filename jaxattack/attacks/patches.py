@@ -31,23 +31,33 @@ class PatchAttack(ScoreAttack):
 
 
 def cut(image: Array, corners: Array, block: tuple[int, ...]) -> Array:
-    """The patches (n, *block) of an image whose top left pixels are `corners` (n, 2)."""
-    return jax.vmap(lambda corner: jax.lax.dynamic_slice(image, (*corner, jnp.int32(0)), block))(corners)
+    """The patches of an image whose top left pixels are `corners` (n, 2), each as a row of d values."""
+    lines, starts, shape = _as_lines(image, corners, block)
+    return jax.vmap(lambda start: jax.lax.dynamic_slice(lines, start, shape))(starts).reshape(
+        len(corners), -1
+    )
 
 
-def paste(image: Array, corners: Array, patches: Array) -> Array:
-    """Copies (n, H, W, C) of an image, each with one of `patches` at its corner."""
-
-    def paste_one(corner: Array, patch: Array) -> Array:
-        return jax.lax.dynamic_update_slice(image, patch, (*corner, jnp.int32(0)))
-
-    return jax.vmap(paste_one)(corners, patches)
+def paste(image: Array, corners: Array, block: tuple[int, ...], patches: Array) -> Array:
+    """Copies (n, H, W, C) of an image, each with one of `patches` (n, d) at its corner."""
+    lines, starts, shape = _as_lines(image, corners, block)
+    copies = jax.vmap(jax.lax.dynamic_update_slice, (None, 0, 0))(lines, patches.reshape(-1, *shape), starts)
+    return copies.reshape(-1, *image.shape)
 
 
-def lengths(changes: Array) -> Array:
-    """The L2 norm of each of a batch of changes, never 0, shaped to divide them."""
-    squares = jnp.square(changes).sum(tuple(range(1, changes.ndim)), keepdims=True)
-    return jnp.sqrt(jnp.maximum(squares, 1e-24))
+def _as_lines(image: Array, corners: Array, block: tuple[int, ...]) -> tuple[Array, Array, tuple[int, int]]:
+    """The same without an axis of channels: on a CPU, a short last axis is slow."""
+    height, width, channels = block
+    return image.reshape(len(image), -1), corners * jnp.array([[1, channels]]), (height, width * channels)
+
+
+def lengths(rows: Array) -> Array:
+    """The L2 norm (n, 1) of each row, never 0."""
+    return jnp.sqrt(jnp.maximum(jnp.square(rows).sum(-1, keepdims=True), 1e-24))
+
+
+def unit(rows: Array) -> Array:
+    return rows / lengths(rows)
 
 
 def project(changes: Array, clean: Array, radius: float) -> Array:

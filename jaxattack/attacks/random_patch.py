@@ -8,13 +8,13 @@ from jax import Array
 
 from jaxattack.attacks.base import Goal
 from jaxattack.attacks.climbing import Climb
-from jaxattack.attacks.patches import PatchAttack, cut, paste, stretch
+from jaxattack.attacks.patches import PatchAttack, cut, paste, stretch, unit
 from jaxattack.attacks.sampling import to_index, to_normal, uniforms
 
 
 class Patch(NamedTuple):
     corner: Array  # (1, 2)
-    direction: Array  # (1, m, m, C), of about unit variance
+    direction: Array  # (1, d), of norm 1
 
 
 class RandomPatch(PatchAttack, Climb):
@@ -25,7 +25,8 @@ class RandomPatch(PatchAttack, Climb):
 
     def render(self, solution: Patch, goal: Goal) -> Array:
         clean = cut(goal.image, solution.corner, self.block(goal))
-        return paste(goal.image, solution.corner, clean + stretch(solution.direction, clean, self.epsilon))[0]
+        changed = clean + stretch(solution.direction, clean, self.epsilon)
+        return paste(goal.image, solution.corner, self.block(goal), changed)[0]
 
     def start(self, key: Array, goal: Goal) -> tuple[Array, Patch]:
         key, _, patch = self._draw(key, goal)
@@ -34,8 +35,7 @@ class RandomPatch(PatchAttack, Climb):
     def propose(self, key: Array, best: Patch, step: Array, goal: Goal) -> tuple[Array, Patch]:
         key, coin, fresh = self._draw(key, goal)
         jump = coin < 0.75 * (1 - step / self.queries)
-        mutated = best.direction + 0.4 * fresh.direction
-        mutated /= jnp.sqrt(jnp.square(mutated).mean())
+        mutated = unit(best.direction + 0.4 * fresh.direction)
         return key, Patch(
             jnp.where(jump, fresh.corner, best.corner), jnp.where(jump, fresh.direction, mutated)
         )
@@ -47,5 +47,5 @@ class RandomPatch(PatchAttack, Climb):
         return (
             key,
             draws[0],
-            Patch(to_index(draws[1:3], positions)[None], to_normal(draws[3:]).reshape(1, *block)),
+            Patch(to_index(draws[1:3], positions)[None], unit(to_normal(draws[None, 3:]))),
         )
