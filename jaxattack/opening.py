@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxattack.data import Dataset, in_memory, open_data
+from jaxattack.data import in_memory, open_data
 from jaxattack.inputs import as_labels
 from jaxattack.models.catalogue import find_card
 from jaxattack.models.loading import kind_of, load_model
@@ -47,15 +47,12 @@ def open_subject(
     allow_chance: bool,
 ) -> Subject:
     """Files are read before JAX is imported, so that a mistake in one is reported at once."""
-    kind, model = kind_of(source), None
+    kind, model, notes = kind_of(source), None, []
     described: Any
     if kind == "card":
         described = find_card(source)
     elif kind == "onnx":
-        from jaxattack.models.onnx.conventions import declared_shape
-
-        shape = declared_shape(Path(source).expanduser(), onnx_options.get("layout"))
-        described = types.SimpleNamespace(input_shape=shape)
+        described, notes = _describe_onnx(source, **onnx_options)
     else:
         described = model = load_model(source, **onnx_options)
     data = open_data(data_name, model=described, **data_options)
@@ -65,8 +62,6 @@ def open_subject(
             f"{data.images.shape[1:]}: choose other --data, or use --resize or --crop"
         )
     images = in_memory(data)
-    if kind == "onnx" and not described.input_shape:
-        onnx_options = {**onnx_options, "size": images.shape[1:3]}
     model, logits = _classify(model or load_model(source, **onnx_options), images)
 
     classes = logits.shape[1]
@@ -83,8 +78,17 @@ def open_subject(
     )
     if not allow_chance:
         _stop_near_chance(subject, logits, kind == "onnx")
-    _report(subject, data)
+    _report(subject, [*data.notes, *notes])
     return subject
+
+
+def _describe_onnx(source: str, output: str | None = None, **options: Any) -> tuple[Any, list[str]]:
+    from jaxattack.models.onnx.conventions import read_conventions
+    from jaxattack.models.onnx.reading import read_graph
+
+    conventions = read_conventions(read_graph(Path(source).expanduser(), output), **options)
+    note = "The file shows no preprocessing, so it gets pixels in [0, 1]; see --input-range and --mean"
+    return types.SimpleNamespace(input_shape=conventions.shape), [note] * conventions.assumed_range
 
 
 def _classify(model: "Model | BlackBox", images: np.ndarray) -> tuple["Model | BlackBox", np.ndarray]:
@@ -137,12 +141,12 @@ def _stop_near_chance(subject: Subject, logits: np.ndarray, is_onnx: bool) -> No
     )
 
 
-def _report(subject: Subject, data: Dataset) -> None:
+def _report(subject: Subject, notes: list[str]) -> None:
     right = int(np.sum(subject.predicted == subject.labels))
     print(
         f"Clean accuracy of {subject.model_name} on {subject.data_name}: "
         f"{subject.accuracy:.1%} ({right:,} of {len(subject.labels):,})",
-        *data.notes,
+        *notes,
         sep="\n",
         file=sys.stderr,
     )

@@ -54,6 +54,13 @@ def convolve_transposed(cotangent: Array, kernel: Array, geometry: Geometry, siz
     return convolve(cotangent, turned, reverse)
 
 
+def windows(maps: Array, rows: int, columns: int) -> Array:
+    """Whole, disjoint windows on axes 2 and 4. On CPU, reducing those beats `lax.reduce_window`."""
+    count, height, width, channels = maps.shape
+    whole = maps[:, : height - height % rows, : width - width % columns]
+    return whole.reshape(count, height // rows, rows, width // columns, columns, channels)
+
+
 def _dilated(length: int, dilation: int) -> int:
     return (length - 1) * dilation + 1
 

@@ -25,7 +25,7 @@ def load_model(source: StrPath, **onnx_options: Any) -> "Model | BlackBox":
 
     The function takes no arguments and returns a `Model` or a `BlackBox`; or it takes NumPy images and
     returns scores, and becomes a `BlackBox`. `onnx_options` are those of
-    `jaxattack.models.onnx.load_onnx`: layout, input_range, mean, deviation, size, output and black_box.
+    `jaxattack.models.onnx.load_onnx`: layout, input_range, mean, deviation, output and black_box.
     """
     source = os.fspath(source)
     kind = kind_of(source)

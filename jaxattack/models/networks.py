@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxattack.models.card import Card, parse_architecture
-from jaxattack.models.convolution import Geometry, convolve
+from jaxattack.models.convolution import Geometry, convolve, windows
 
 VGG_BLOCKS = ((2, 1), (2, 2), (3, 4), (3, 8), (3, 8))  # convolutions, and channels in units of the width
 VGG_DENSE_HEAD_FROM = 224  # pixels; smaller images get an average and one linear layer instead
@@ -35,11 +35,7 @@ class Conv(nn.Module):
 
 
 def _quads(maps: Array) -> Array:
-    """The 2 × 2 windows, on axes 2 and 4. On CPU this pools, and differentiates, faster than `reduce_window`."""
-    count, height, width, channels = maps.shape
-    rows, columns = min(height, 2), min(width, 2)
-    whole = maps[:, : height - height % rows, : width - width % columns]
-    return whole.reshape(count, height // rows, rows, width // columns, columns, channels)
+    return windows(maps, min(maps.shape[1], 2), min(maps.shape[2], 2))
 
 
 def _normalised_relu(maps: Array, training: bool) -> Array:

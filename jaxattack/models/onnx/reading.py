@@ -1,0 +1,111 @@
+"""An ONNX file as plain nodes and NumPy constants."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from onnx import helper, numpy_helper
+
+from jaxsweep.errors import InputError, suggest
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+class Unsupported(InputError):
+    """The file is sound, but uses something that the importer lacks."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    operation: str
+    inputs: tuple[str, ...]  # "" stands for an optional input that is left out
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    """Only the nodes that the scores depend on, in order."""
+
+    name: str
+    nodes: list[Node]
+    constants: dict[str, np.ndarray]
+    input: str
+    input_shape: tuple[int | None, ...] | None  # None where any size will do
+    input_dtype: np.dtype
+    output: str
+    opset: int
+
+
+def read_graph(path: Path, output: str | None = None) -> Graph:
+    try:
+        model = onnx.load(path, "protobuf", load_external_data=False)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.graph.node or not model.graph.output:
+        raise InputError(f"{path} is damaged, or not an ONNX file")
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    try:
+        onnx.load_external_data_for_model(model, str(path.parent))  # refuses files outside that folder
+        constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+        nodes = [_node(node) for node in model.graph.node]
+    except (onnx.checker.ValidationError, ValueError, TypeError) as error:
+        raise InputError(f"{path}: can't read the weights: {str(error).splitlines()[0]}") from None
+
+    scores = _scores_name(path, model.graph, output)
+    wanted, needed = {scores}, []
+    for node in reversed(nodes):
+        if wanted.intersection(node.outputs):
+            wanted.update(node.inputs)
+            if node.operation == "Constant" and "sparse_value" not in node.attributes:
+                constants[node.outputs[0]] = np.asarray(*node.attributes.values())
+            else:
+                needed.append(node)
+    inputs = [given for given in model.graph.input if given.name not in constants]
+    inputs = [given for given in inputs if given.name in wanted] or inputs
+    if len(inputs) != 1 or not inputs[0].type.tensor_type.elem_type:
+        names = ", ".join(given.name for given in inputs) or "none"
+        raise InputError(f"{path}: a classifier takes one tensor, the images; this one's inputs are {names}")
+    tensor = inputs[0].type.tensor_type
+    shape = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim) or None
+    opset = max(
+        (entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), default=1
+    )
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    return Graph(path.name, needed[::-1], constants, inputs[0].name, shape, dtype, scores, opset)
+
+
+def _node(node: onnx.NodeProto) -> Node:
+    def plain(value: Any) -> Any:
+        if isinstance(value, onnx.TensorProto):
+            return numpy_helper.to_array(value)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    operation = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+    attributes = {
+        attribute.name: plain(helper.get_attribute_value(attribute)) for attribute in node.attribute
+    }
+    return Node(operation, tuple(node.input), tuple(node.output), attributes)
+
+
+def _scores_name(path: Path, graph: onnx.GraphProto, output: str | None) -> str:
+    names = [given.name for given in graph.output]
+    if output is not None:
+        if output not in names:
+            raise InputError(f"{path} has no output {output!r}; {suggest(output, names)}")
+        return output
+    kinds = onnx.TensorProto
+    floats = (kinds.FLOAT, kinds.FLOAT16, kinds.BFLOAT16, kinds.DOUBLE)
+    scores = [given.name for given in graph.output if given.type.tensor_type.elem_type in floats]
+    if len(scores) != 1 and len(names) > 1:
+        raise InputError(
+            f"{path} has the outputs {', '.join(names)}: name the scores with --onnx-output (output=)"
+        )
+    if graph.output[0].type.tensor_type.elem_type == kinds.INT64 and len(names) == 1:
+        raise InputError(f"{path} returns only a class: export it with its scores")
+    return (scores or names)[0]

@@ -1,0 +1,135 @@
+"""Rules for ONNX's convolution, pooling and resizing, in two dimensions."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxattack.models.convolution import Geometry, Pair, convolve, windows
+from jaxattack.models.onnx.tensors import Call, Maps, channels_last, logical, rule
+
+
+def _maps(call: Call, x: Any) -> Any:
+    if x.ndim != 4:
+        raise call.lacks(f"{x.ndim - 2} spatial axes")
+    return jnp.asarray(channels_last(x))
+
+
+def _geometry(call: Call, sides: tuple[int, ...], window: tuple[int, ...]) -> Geometry:
+    strides, dilations = tuple(call.get("strides", (1, 1))), tuple(call.get("dilations", (1, 1)))
+    pads, automatic = call.get("pads", (0, 0, 0, 0)), call.get("auto_pad", "NOTSET")
+
+    def padding(axis: int) -> Pair:
+        if not automatic.startswith("SAME"):
+            return pads[axis], pads[axis + 2]
+        covered = (math.ceil(sides[axis] / strides[axis]) - 1) * strides[axis]
+        total = max(covered + (window[axis] - 1) * dilations[axis] + 1 - sides[axis], 0)
+        before = total // 2 if automatic == "SAME_UPPER" else total - total // 2
+        return before, total - before
+
+    return Geometry(strides, (padding(0), padding(1)), kernel_dilation=dilations, groups=call.get("group", 1))
+
+
+@rule("Conv", takes="raw")
+def _convolution(call: Call, x: Any, kernel: Any, bias: Any = None) -> Maps:
+    maps = _maps(call, x)
+    kernel = kernel if call.get("kernel_is_hwio") else logical(kernel).transpose(2, 3, 1, 0)
+    maps = convolve(maps, jnp.asarray(kernel, maps.dtype), _geometry(call, maps.shape[1:3], kernel.shape[:2]))
+    return Maps(maps if bias is None else maps + bias.reshape(1, 1, 1, -1))
+
+
+@rule("MaxPool", "AveragePool", takes="raw")
+def _pool(call: Call, x: Any) -> Maps:
+    maps, window = _maps(call, x), tuple(call.get("kernel_shape"))
+    sides = maps.shape[1:3]
+    geometry = _geometry(call, sides, window)
+    padding = list(geometry.padding)
+    for axis in (0, 1) if call.get("ceil_mode") else ():
+        (before, after), stride = padding[axis], geometry.strides[axis]
+        room = sides[axis] + before + after - (window[axis] - 1) * geometry.kernel_dilation[axis] - 1
+        if room + -room % stride < sides[axis] + before:  # a window may not start in the padding
+            padding[axis] = before, after + -room % stride
+    if geometry == Geometry(strides=window) and padding == [(0, 0), (0, 0)]:
+        tiles = windows(maps, *window)
+        return Maps(tiles.max((2, 4)) if call.operation == "MaxPool" else tiles.mean((2, 4)))
+
+    def pooled(array: Any, start: float, combine: Any, margins: Any) -> Any:
+        shape, strides, dilations = (
+            (1, *pair, 1) for pair in (window, geometry.strides, geometry.kernel_dilation)
+        )
+        return lax.reduce_window(
+            array, start, combine, shape, strides, [(0, 0), *margins, (0, 0)], None, dilations
+        )
+
+    if call.operation == "MaxPool":
+        return Maps(pooled(maps, -np.inf, lax.max, padding))
+    counted = np.pad(
+        np.ones(sides, np.float32), geometry.padding, constant_values=call.get("count_include_pad", 0)
+    )
+    overhang = [(0, whole[1] - stated[1]) for whole, stated in zip(padding, geometry.padding)]
+    with jax.ensure_compile_time_eval():
+        counts = np.asarray(pooled(counted[None, :, :, None], 0.0, lax.add, overhang))
+    return Maps(pooled(maps, 0.0, lax.add, padding) * (1 / counts))
+
+
+@rule("GlobalAveragePool", "GlobalMaxPool", takes="first")
+def _global_pool(call: Call, x: Any) -> Any:
+    axes = tuple(call.axis(axis, x.ndim) for axis in range(2, x.ndim))
+    return (x.max if call.operation == "GlobalMaxPool" else x.mean)(axes, keepdims=True)
+
+
+@rule("LRN", takes="raw")
+def _response_norm(call: Call, x: Any) -> Maps:
+    maps, size = _maps(call, x), call.get("size")
+    margins = [(0, 0)] * 3 + [((size - 1) // 2, size // 2)]
+    energy = lax.reduce_window(maps * maps, 0.0, lax.add, (1, 1, 1, size), (1, 1, 1, 1), margins)
+    return Maps(
+        maps * (call.get("bias", 1.0) + call.get("alpha", 1e-4) / size * energy) ** -call.get("beta", 0.75)
+    )
+
+
+@rule("Resize", takes="first")
+def _resize(call: Call, x: Any, region: Any = None, scales: Any = None, sizes: Any = None) -> Any:
+    """Each axis is resized by a product with a constant matrix, which gradients and bounds pass through."""
+    mode, mapping = call.get("mode", "nearest"), call.get("coordinate_transformation_mode", "half_pixel")
+    if (
+        call.opset < 11
+        or mode == "cubic"
+        or call.get("antialias")
+        or "crop" in mapping
+        or "symmetric" in mapping[5:]
+    ):
+        raise call.lacks(
+            f"mode {mode}, {mapping}, antialias {call.get('antialias', 0)} in opset {call.opset}"
+        )
+    if call.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise call.lacks("a kept aspect ratio")
+    scales, sizes = call.known(scales), call.known(sizes)
+    for at, axis in enumerate(call.get("axes", range(x.ndim))):
+        axis = call.axis(axis, x.ndim)
+        old = x.shape[axis]
+        new, scale = (sizes[at], sizes[at] / old) if sizes else (math.floor(old * scales[at]), scales[at])
+        if scale == 1:
+            continue
+        places = np.arange(new)
+        centres = (places + 0.5) / scale - 0.5
+        source = {
+            "half_pixel": centres,
+            "pytorch_half_pixel": centres if new > 1 else places,
+            "align_corners": places * (old - 1) / max(new - 1, 1),
+            "asymmetric": places / scale,
+            "tf_half_pixel_for_nn": centres + 0.5,
+        }[mapping]
+        if mode == "nearest":
+            rounded = {
+                "floor": np.floor(source),
+                "ceil": np.ceil(source),
+                "round_prefer_ceil": np.floor(source + 0.5),
+            }
+            source = rounded.get(call.get("nearest_mode"), np.ceil(source - 0.5))
+        weights = np.maximum(1 - np.abs(source.clip(0, old - 1) - np.arange(old)[:, None]), 0)
+        x = jnp.moveaxis(jnp.tensordot(x, weights.astype(np.float32), (axis, 0)), -1, axis)
+    return x
