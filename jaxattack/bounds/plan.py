@@ -67,7 +67,9 @@ def make_plan(network: Network, options: Options, *, differentiable: bool = Fals
         "interval": 2 * sum(node.work for node in network.nodes),
     }
     inner = "interval" if options.method == "ibp" else options.inner
-    if inner == "auto":
+    if not network.activations:
+        inner = "backward" if inner in ("auto", "forward") else inner
+    elif inner == "auto":
         affordable = len(refined) <= BACKWARD_DEPTH and work["backward"] <= max(
             BACKWARD_WORK, work["forward"]
         )

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxattack.bounds import backward
+from jaxattack.bounds import backward, forward
 from jaxattack.bounds.activations import Activation, Relaxation
 from jaxattack.bounds.linear import Linear, Weighted
 from jaxattack.bounds.network import Network, behind_moves
@@ -59,6 +59,12 @@ class Problem:
     def nothing_known(self) -> Known:
         centres = (self.centre[node.parents[0]] for node in self.network.activations)
         return [(jnp.full_like(centre, -jnp.inf), jnp.full_like(centre, jnp.inf)) for centre in centres]
+
+    def outline(self, region: Region) -> Known | None:
+        """What the forward method, if it is the plan's, knows over this one region."""
+        if self.plan.inner != "forward":
+            return None
+        return forward.bounds_over(self.network, self.centre, region, self.plan)
 
     def known(self, enclosure: Enclosure) -> Known:
         return [enclosure.intervals[node.parents[0]] for node in self.network.activations]

@@ -12,6 +12,7 @@ from jaxattack.bounds.network import Network
 from jaxattack.bounds.plan import Options, Plan, make_plan
 from jaxattack.bounds.propagation import Problem, in_full_precision, rounding
 from jaxattack.bounds.regions import Interval, Region
+from jaxattack.bounds.tight import tight_falls
 from jaxattack.models.model import Model
 
 PAIRED_CLASSES = 16  # up to here, probabilities are bounded through the difference of each pair of logits
@@ -19,7 +20,10 @@ PAIRED_CLASSES = 16  # up to here, probabilities are bounded through the differe
 
 def lower_bounds(problem: Problem, rows: Array, region: Region) -> Array:
     """A lower bound of each of rows · output; -inf where there is none."""
-    falls, sizes = problem.falls(rows, region, problem.enclose(region))
+    enclosure = problem.enclose(region, problem.outline(region))
+    falls, sizes = problem.falls(rows, region, enclosure)
+    if problem.plan.method == "tight" and problem.network.activations:
+        falls = jnp.minimum(falls, tight_falls(problem, rows, region, enclosure))
     bounds = rows @ problem.output - falls - rounding(falls, sizes)
     return jnp.where(bounds < jnp.inf, bounds, -jnp.inf)
 
@@ -75,5 +79,7 @@ def _bound_gap(model: Model, image: Array, label: Array, target: Array, epsilon:
     targeted = target >= 0
     rows, leads = classifier.margins(jnp.where(targeted, target, label), problem.output)
     sign, region = jnp.where(targeted, 1, -1), Region.around(image[None], epsilon, norm, True)
-    gaps = problem.falls(sign * rows, region, problem.enclose(region))[0] - sign * leads
+    gaps = (
+        problem.falls(sign * rows, region, problem.enclose(region, problem.outline(region)))[0] - sign * leads
+    )
     return jnp.where(targeted, gaps.max(), gaps.min())
