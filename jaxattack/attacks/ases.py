@@ -47,6 +47,7 @@ class State(NamedTuple):
     strategy: Strategy
     cells: Array  # (λ,): where the last candidates lie
     changes: Array  # δ_B (λ, d)
+    noise: Array  # (λ, d): the standard normal draws behind them
 
 
 class ASES(PatchAttack):
@@ -80,7 +81,7 @@ class ASES(PatchAttack):
         )
         strategy = Strategy(zeros, zeros, zeros + 1, paths, shares, jnp.float32(self.step_size), zeros)
         cells, changes = jnp.zeros(population, jnp.int32), jnp.zeros((population, size), jnp.float32)
-        return State(key, jnp.int32(0), bandit, strategy, cells, changes)
+        return State(key, jnp.int32(0), bandit, strategy, cells, changes, changes)
 
     def ask(self, state: State, goal: Goal) -> tuple[Array, State]:
         population, size = state.changes.shape
@@ -97,14 +98,13 @@ class ASES(PatchAttack):
         clean = cut(goal.image, corners, self.block(goal))
         changes = project(changes, clean, self.epsilon)
         candidates = paste(goal.image, corners, self.block(goal), clean + changes)
-        return candidates, state._replace(key=key, cells=cells, changes=changes)
+        return candidates, state._replace(key=key, cells=cells, changes=changes, noise=noise[:, :size])
 
     def tell(self, state: State, margins: Array, goal: Goal) -> State:
-        places = ranks(margins)  # Eq. 9, from 0
         return state._replace(
             generation=state.generation + 1,
-            bandit=self._reward(state.bandit, state.cells, places),
-            strategy=self._adapt(state, places),
+            bandit=self._reward(state.bandit, state.cells, margins),
+            strategy=self._adapt(state, ranks(margins)),
         )
 
     def grid(self, goal: Goal) -> tuple[np.ndarray, np.ndarray]:
@@ -130,9 +130,11 @@ class ASES(PatchAttack):
         exploit = bandit.preference / bandit.preference.sum()  # Eq. 18
         return exploration * explore + (1 - exploration) * exploit  # Eq. 17–18
 
-    def _reward(self, bandit: Bandit, cells: Array, places: Array) -> Bandit:
+    def _reward(self, bandit: Bandit, cells: Array, margins: Array) -> Bandit:
         population = len(cells)
-        rewards = (population - 1 - places) / (population * (population + 1) / 2)  # Eq. 10
+        # λ − rank. Ties share their last rank, or cells that have no effect at all would be rewarded.
+        beaten = (margins[None, :] > margins[:, None]).sum(1)
+        rewards = beaten / (population * (population + 1) / 2)  # Eq. 10
         same = cells[:, None] == cells[None, :]
         earlier, later = jnp.tril(same, -1).sum(1), jnp.triu(same, 1).sum(1)
         # A reward that this very generation pushes out again is dropped, so that no slot is written twice.
@@ -142,7 +144,7 @@ class ASES(PatchAttack):
             visits=bandit.visits.at[cells].add(1),
         )
         preference = self.momentum * bandit.preference + (1 - self.momentum) * bandit.mean_reward  # Eq. 13
-        return bandit._replace(preference=preference)
+        return bandit._replace(preference=jnp.maximum(preference, 1e-20))
 
     def _adapt(self, state: State, places: Array) -> Strategy:
         old, (population, size) = state.strategy, state.changes.shape
@@ -150,9 +152,9 @@ class ASES(PatchAttack):
         weights /= weights.sum()
         parents = float(1 / np.square(weights).sum())  # μ_eff
 
-        weighted = jnp.asarray(weights, jnp.float32)[places, None] * state.changes
         members = jax.nn.one_hot(state.cells, len(old.mean), dtype=jnp.float32, axis=0)
-        mean = jnp.matmul(members, weighted, precision="highest")  # Eq. 19
+        members *= jnp.asarray(weights, jnp.float32)[None, places]
+        mean = jnp.matmul(members, state.changes, precision="highest")  # Eq. 19
         shift = math.sqrt(parents) * (mean - old.mean) / old.step_size
         path = _cumulate(old.path, shift, (4 + parents / size) / (size + 4 + 2 * parents / size))  # Eq. 20
 
@@ -161,11 +163,12 @@ class ASES(PatchAttack):
         paths = old.paths.at[:, slot].set(path)
         shares = (keep * old.shares).at[slot].set(self.covariance_rate)
 
-        # The paper gives no rule for σ. This is CMA-ES's, for the d values that a candidate has.
+        # The paper gives no rule for σ. This is CMA-ES's, for the d values that a candidate has. It follows
+        # the selected draws: the mean's own shifts mostly undo each other, and would drive σ to 0.
         rate = (parents + 2) / (size + parents + 5)
         damping = 1 + rate + 2 * max(math.sqrt((parents - 1) / (size + 1)) - 1, 0)
         expected = math.sqrt(size) * (1 - 1 / (4 * size) + 1 / (21 * size**2))
-        step_path = _cumulate(old.step_path, shift / jnp.sqrt(jnp.maximum(old.variance, 1e-12)), rate)
+        step_path = _cumulate(old.step_path, math.sqrt(parents) * members @ state.noise, rate)
         growth = jnp.minimum(rate / damping * (jnp.linalg.norm(step_path) / expected - 1), 1)
         step_size = jnp.clip(old.step_size * jnp.exp(growth), 1e-6, 1e3)
         return Strategy(mean, path, variance, paths, shares, step_size, step_path)
