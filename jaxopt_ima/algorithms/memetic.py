@@ -28,12 +28,13 @@ class Plan(NamedTuple):
 
     target: Array
     start: Array  # how far along the cooling the lane begins, from 0 to 1
+    warmth: Array  # a factor on its temperatures
+    haste: Array  # and on how fast its weights change
 
 
 class State(NamedTuple):
     seed: Array
     generation: Array
-    left: Array  # generations that the run is expected to have left; a driver with a clock may revise it
     phase: Array  # of the round, from 0 to 1
     length: Array  # of the round, in generations
     plan: Plan
@@ -50,17 +51,19 @@ class Memetic(Algorithm):
     best; `solve` picks both to suit the system.
     """
 
-    hot: float = traced(0.5, above=0)  # the first and last temperature, in typical costs of a move
-    cold: float = traced(0.03, above=0)
+    hot: float = traced(0.8, above=0)  # the first and last temperature, in typical costs of a move
+    cold: float = traced(0.045, above=0)
     patience: float = traced(2.0, above=0)  # a round lasts at most this many times items² moves
-    x_rate: float = traced(0.5)
+    x_rate: float = traced(0.25)
     x_rules: float = traced(0.3)
     x_t0: float = traced(0.3)
     x_t1: float = traced(0.1)
-    x_c0: float = traced(30.0)
-    x_c1: float = traced(1000.0)
+    x_c0: float = traced(300.0)
+    x_c1: float = traced(10000.0)
     x_floor: float = traced(0.5)
     x_share: float = traced(0.6)
+    x_var: float = traced(1.0)
+    x_w0: float = traced(100.0)
 
     def init(self, key: Array, problem: Problem) -> State:
         seed, size = new_seed(key), self.population_size
@@ -73,10 +76,9 @@ class Memetic(Algorithm):
         return State(
             seed=seed,
             generation=jnp.int32(1),
-            left=jnp.asarray(self.generations, jnp.float32) - 1,
             phase=jnp.float32(1),
             length=jnp.float32(1),
-            plan=Plan(real[:, :1], real[:, :1]),
+            plan=Plan(*[real[:, :1]] * 4),
             lanes=lanes._replace(place=lanes.place.at[:, : problem.items].set(starts.T)),
             weights=Weights(real, real, real[:, :1]),
             archive=archive,
@@ -85,7 +87,8 @@ class Memetic(Algorithm):
     def step(self, state: State, problem: Problem) -> State:
         land, draws = landscape(problem), Draws(state.seed, state.generation)
         state = jax.lax.cond(state.phase >= 1, lambda: self._new_round(state, land, draws), lambda: state)
-        pace = jnp.maximum(1 / state.length, jnp.where(state.left > 0, (1 - state.phase) / state.left, 0))
+        left = self.generations - state.generation + 1
+        pace = jnp.maximum(1 / state.length, jnp.where(left > 0, (1 - state.phase) / left, 0))
         phase = jnp.minimum(state.phase + pace, 1)
 
         size, width = state.lanes.place.shape
@@ -100,7 +103,6 @@ class Memetic(Algorithm):
         found = best[:, : problem.items].T
         return state._replace(
             generation=state.generation + 1,
-            left=state.left - 1,
             phase=jnp.where(phase > 1 - 1e-6, 1, phase),
             lanes=lanes,
             weights=weights,
@@ -115,7 +117,8 @@ class Memetic(Algorithm):
         problem, archive, size = land.problem, state.archive, self.population_size
         first = state.generation == 1
         longest = self.patience * jnp.float32(max(problem.items, 16) ** 2 / MOVES)
-        share = jnp.where(first, 0.05, self.x_share) * jnp.where(state.left > 0, state.left, state.generation)
+        remaining = self.generations - state.generation + 1
+        share = jnp.where(first, 0.05, self.x_share) * jnp.where(remaining > 0, remaining, state.generation)
         length = jnp.maximum(jnp.minimum(longest, share), 2)
 
         # Targets are spread evenly over the archive's points, with a share for each of its ends.
@@ -143,11 +146,13 @@ class Memetic(Algorithm):
         start = jnp.where(first, 0, start)
         starts = jnp.where(first, state.lanes.place[:, : problem.items], archive.members[:, member].T)
         lanes = settle(land, starts)
-        weights = jax.tree.map(lambda weights: jnp.full_like(weights, 30), state.weights)
+        weights = jax.tree.map(lambda weights: jnp.full_like(weights, self.x_w0), state.weights)
         return state._replace(
             phase=jnp.float32(0),
             length=length,
-            plan=Plan(target[:, None], start[:, None]),
+            plan=Plan(
+                target[:, None], start[:, None], *jnp.exp2(self.x_var * (2 * draws.uniform((2, size, 1)) - 1))
+            ),
             lanes=lanes,
             weights=weights,
         )
@@ -159,23 +164,31 @@ class Memetic(Algorithm):
         def sliding(first: float, last: float) -> Array:
             return first * jnp.float32(last / first) ** cooled
 
-        # No allocation keeps every bin below the mean, and weights that all sit at the ceiling balance nothing.
-        used = jnp.minimum(by_bin(land, lanes.bins.utilization), 2) * 2**19
-        mean = used.astype(jnp.int32).sum(axis=1, keepdims=True) / (bins * 2.0**19)
-        rate = self.x_rate / bins
+        rate = plan.haste * self.x_rate / bins
         tolerated = Weights(
             sliding(0.3, jnp.minimum(self.x_rules / bins, 0.3)),
             sliding(self.x_t0, self.x_t1),
             jnp.float32(0.5),
         )
         return Climate(
-            coldness=1 / (land.cost_step * sliding(self.hot, self.cold)),
-            target=jnp.maximum(plan.target, jnp.minimum(mean, plan.target * 1.0)),
+            coldness=1 / (land.cost_step * plan.warmth * sliding(self.hot, self.cold)),
+            target=plan.target,
             rise=jax.tree.map(lambda share: jnp.exp(rate * (1 - share)), tolerated),
             fall=jax.tree.map(lambda share: jnp.exp(-rate * share), tolerated),
             floor=Weights(self.x_floor, self.x_floor, 0.1),
             ceiling=Weights(4 * sliding(self.x_c0, self.x_c1), sliding(self.x_c0, self.x_c1), 1e4),
         )
+
+
+def suited(items: int, bins: int, effort: float = 1.0) -> dict[str, int]:
+    """`Memetic`'s sizes for a level on a CPU: about √items / 2 seconds of one core, from 1 to 15."""
+    lanes = min(max(4096 // (items + bins), 4), 64)
+    lanes = 1 << (lanes.bit_length() - 1)
+    seconds = effort * min(max(items**0.5 / 2, 1), 15)
+    generations = seconds / (MOVES * (8e-6 + 6e-9 * lanes * (items + bins)))
+    # However large the level, each item gets its turn often enough to find a place.
+    generations = max(generations, effort * 20 * items / MOVES)
+    return {"population_size": lanes, "generations": round(generations), "archive_size": 256}
 
 
 def _search(

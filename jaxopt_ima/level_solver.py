@@ -1,0 +1,152 @@
+"""Solve one level: proofs, the exact method or a search, and then the exact check of whatever they gave."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxopt_ima import milp
+from jaxopt_ima.budget import Budget, Spent
+from jaxopt_ima.checker import Evaluation, evaluate
+from jaxopt_ima.exact import MOST_WORK, SECONDS_PER_PAIR, exact_front, work
+from jaxopt_ima.level import Level
+from jaxopt_ima.lower_bounds import lower_bounds
+from jaxopt_ima.proofs import Proof, quick_proof
+from jaxopt_ima.solution import Status
+from jaxopt_ima.why_not import impossible
+from jaxsweep.terminal import progress_bar
+
+AFTERTHOUGHT = 10.0  # the most seconds, beyond the search, for a proof, and again for an explanation
+_EXACT_SECONDS = 20.0  # nominal ones that `auto` gives the exact method where there is no time limit
+_EXACT_SHARE = 0.7  # of a time limit
+_PASSES = 8  # that the exact method usually needs
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """A level's result by index, before it is explained and named."""
+
+    level: Level
+    method: str
+    front: tuple[Evaluation, ...] = ()
+    complete: bool = False  # it is proved that `front` is the whole front
+    proof: Proof | None = None  # that there is no allocation
+    closest: Evaluation | None = None
+    note: str = ""
+
+    @property
+    def status(self) -> Status:
+        if self.front:
+            return "optimal" if self.complete else "feasible"
+        return "infeasible" if self.proof else "unknown"
+
+
+def non_dominated(evaluations: Iterable[Evaluation]) -> tuple[Evaluation, ...]:
+    """The feasible, distinct and non-dominated ones, in exact arithmetic, by rising utilization."""
+    front: list[Evaluation] = []
+    for found in sorted(evaluations, key=lambda found: (found.utilization, found.cost)):
+        if found.feasible and (not front or found.cost < front[-1].cost):
+            front.append(found)
+    return tuple(front)
+
+
+@dataclasses.dataclass
+class LevelSolver:
+    """The user's choices, and the account of search time that each level has left."""
+
+    key: Any
+    algorithm: Any  # a name or an `Algorithm`
+    name: str
+    parameters: Mapping[str, Any]
+    time_limit: float
+    progress: bool
+    stop: Budget  # ends with Ctrl-C
+    used: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def solve(self, level: Level, share: float = 1.0) -> Outcome:
+        """A search takes `share` of the time that the level has left."""
+        left = max(self.time_limit - self.used.get(level.kind, 0.0), self.time_limit / 20)
+        budget, began = self.stop.anew(left).with_grace(), time.monotonic()
+        try:
+            return self._solve(level, budget, share)
+        finally:
+            spent = (
+                left - max(budget.deadline - time.monotonic(), 0)
+                if left < math.inf
+                else time.monotonic() - began
+            )
+            self.used[level.kind] = self.used.get(level.kind, 0.0) + spent
+
+    def afterthought(self) -> Budget:
+        return self.stop.anew(min(max(self.time_limit / 2, 1), AFTERTHOUGHT))
+
+    def search(self, level: Level, budget: Budget, effort: float = 1.0) -> list[Evaluation]:
+        from jaxopt_ima.search import configured, search
+
+        algorithm = "memetic" if self.name in ("auto", "exact") else self.algorithm
+        algorithm = configured(algorithm, self.parameters, level, budget.timed, effort)
+        return [evaluate(level, row) for row in search(self.key, level, algorithm, budget, self.progress)]
+
+    def _solve(self, level: Level, budget: Budget, share: float) -> Outcome:
+        if proof := quick_proof(level):
+            return Outcome(level, "proof", proof=proof)
+        exact = Outcome(level, "exact")
+        if self.name == "exact":
+            return self._exact(level, budget)
+        if self.name == "auto":
+            allowance = _EXACT_SHARE * budget.seconds if budget.timed else _EXACT_SECONDS
+            if work(level) <= min(MOST_WORK, allowance / (_PASSES * SECONDS_PER_PAIR)):
+                exact = self._exact(
+                    level, budget.part(_EXACT_SHARE, work=math.inf if budget.timed else allowance)
+                )
+                if exact.complete or exact.proof or (exact.front and self.stop.interrupt.is_set()):
+                    return exact
+
+        part = budget.part(share) if budget.seconds else budget
+        deadline = part.deadline
+        found = self.search(level, part)
+        if part is not budget and part.timed:
+            budget.deadline += part.deadline - deadline  # the time that compiling took
+        method = "memetic" if self.name == "auto" else self.name
+        if front := non_dominated([*exact.front, *found]):
+            return Outcome(level, method, front)
+        return self._last_resort(Outcome(level, method, closest=min(found, key=lambda found: found.severity)))
+
+    def _exact(self, level: Level, budget: Budget) -> Outcome:
+        found: list[Evaluation] = []
+        floor = lower_bounds(level)[0] if self.progress else 0.0
+        with progress_bar(f"Proving: {level.kind}", 100, unit="%", show=self.progress) as advance:
+            try:
+                for allocation in exact_front(level, budget):
+                    found.append(evaluate(level, allocation))
+                    first, before, now = (
+                        float(one.utilization) for one in (found[0], found[-2:][0], found[-1])
+                    )
+                    advance(100 * (before - now) / max(first - floor, 1e-9))
+            except Spent:
+                return Outcome(level, "exact", non_dominated(found), note="The proof was cut short.")
+        if not found:
+            return Outcome(level, "exact", proof=_exhaustive(level))
+        return Outcome(level, "exact", non_dominated(found), complete=all(one.feasible for one in found))
+
+    def _last_resort(self, outcome: Outcome) -> Outcome:
+        """The search found nothing. Seek a proof; `auto` also takes an allocation from the MILP solver."""
+        level, budget = outcome.level, self.afterthought()
+        answer = (
+            milp.decide(budget, level) if self.name == "auto" else milp.Answer((), impossible(level, budget))
+        )
+        if answer.impossible:
+            return dataclasses.replace(outcome, proof=_exhaustive(level))
+        if not answer.allocations:
+            return outcome
+        found = [evaluate(level, answer.allocations[0])]
+        if level.max_moves is None:
+            start = dataclasses.replace(level, origin=answer.allocations[0])
+            found += self.search(start, budget if self.time_limit < math.inf else self.stop, effort=0.2)
+        return Outcome(level, "milp", non_dominated(found))
+
+
+def _exhaustive(level: Level) -> Proof:
+    reason = f"an exhaustive search shows that no allocation of the {level.kind} keeps every rule"
+    return Proof(reason, tuple(range(len(level.items))))

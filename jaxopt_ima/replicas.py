@@ -1,0 +1,146 @@
+"""Solve both levels when `replicas` ties them, so that any point of one front goes with any of the other.
+
+The partitions that hold replicas of one task must lie on different nodes. So the node level is solved for some
+task allocations, and the task front keeps to the allocations that every node allocation then suits.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from jaxopt_ima import milp
+from jaxopt_ima.checker import Evaluation, evaluate
+from jaxopt_ima.level import Group, Level
+from jaxopt_ima.level_solver import LevelSolver, Outcome, non_dominated
+from jaxopt_ima.parts import only, pinned, units
+from jaxopt_ima.proofs import Proof, listed
+
+Pattern = frozenset[Group]  # groups of partitions that must be apart
+_TRIES = 3
+_WHOLE_MODEL = 2000  # tasks × partitions; past this the MILP places only the replicas
+_NARROWED = "Replicas are held where every point of the other front keeps them on different nodes."
+_UNTIED = "No design was found that also keeps the replicas on different nodes."
+
+
+def solve_tied(solver: LevelSolver, task_level: Level, node_level: Level) -> tuple[Outcome, Outcome]:
+    groups = [
+        group for rule, group in zip(task_level.separate_rules, task_level.separate) if rule == "replicas"
+    ]
+    tasks = solver.solve(task_level, share=0.5)
+    free = failed = None
+    if tasks.front:
+        for anchors in _anchors(tasks, groups):
+            nodes = solver.solve(_apart(node_level, groups, [one.allocation for one in anchors]), share=0.7)
+            if nodes.front:
+                return _narrowed(solver, tasks, nodes, groups, anchors[0]), _judged(
+                    solver, nodes, node_level, free
+                )
+            failed, free = nodes, free or solver.solve(node_level, share=0.3)
+            if not free.front:
+                break
+    free = free or solver.solve(node_level)
+    unproved = dataclasses.replace(tasks, complete=False, note=_UNTIED if tasks.front else tasks.note)
+    if not failed or not free.front:
+        return unproved, dataclasses.replace(free, complete=False, note=_UNTIED if free.front else free.note)
+
+    proof, anchor, witness = _jointly(solver, task_level, node_level, groups)
+    if anchor:
+        tied = _apart(node_level, groups, [anchor.allocation])
+        nodes = solver.solve(tied)
+        nodes = Outcome(
+            tied, nodes.method, non_dominated([*nodes.front, evaluate(tied, witness)]), nodes.complete
+        )
+        return _narrowed(solver, tasks, nodes, groups, anchor), _judged(solver, nodes, node_level, free)
+    return unproved, dataclasses.replace(failed, proof=proof, note="")
+
+
+def _pattern(groups: Sequence[Group], allocation: Sequence[int]) -> Pattern:
+    return frozenset(tuple(sorted(allocation[task] for task in group)) for group in groups)
+
+
+def _apart(level: Level, groups: Sequence[Group], allocations: Sequence[Sequence[int]]) -> Level:
+    holders = sorted({group for allocation in allocations for group in _pattern(groups, allocation)})
+    rules = level.separate_rules + ("replicas",) * len(holders)
+    return dataclasses.replace(level, separate=(*level.separate, *holders), separate_rules=rules)
+
+
+def _anchors(tasks: Outcome, groups: Sequence[Group]) -> Iterator[list[Evaluation]]:
+    """Task allocations to solve the node level for: all of a proved front, then single ones from its middle."""
+    middle_first = sorted(enumerate(tasks.front), key=lambda point: abs(point[0] - len(tasks.front) // 2))
+    distinct: dict[Pattern, Evaluation] = {}
+    for _, point in middle_first:
+        distinct.setdefault(_pattern(groups, point.allocation), point)
+    if tasks.complete and len(distinct) > 1:
+        yield list(distinct.values())
+    yield from ([point] for point in list(distinct.values())[:_TRIES])
+
+
+def _narrowed(
+    solver: LevelSolver, tasks: Outcome, nodes: Outcome, groups: Sequence[Group], anchor: Evaluation
+) -> Outcome:
+    """The task front that suits every point of `nodes`, as `anchor` does."""
+
+    def suits(point: Evaluation) -> bool:
+        holders = _pattern(groups, point.allocation)
+        return all(
+            len({node.allocation[p] for p in group}) == len(group)
+            for node in nodes.front
+            for group in holders
+        )
+
+    if all(map(suits, tasks.front)):
+        return tasks
+    held = solver.solve(
+        pinned(tasks.level, {task: anchor.allocation[task] for group in groups for task in group})
+    )
+    front = non_dominated(filter(suits, [*tasks.front, *held.front, anchor]))
+    whole = tasks.complete and _same(front, tasks.front)
+    return dataclasses.replace(tasks, front=front, complete=whole, note="" if whole else _NARROWED)
+
+
+def _judged(solver: LevelSolver, nodes: Outcome, level: Level, free: Outcome | None) -> Outcome:
+    """No other placing of the replicas could do better if the front is as good as that without them."""
+    if nodes.complete and (free := free or solver.solve(level)).complete and _same(nodes.front, free.front):
+        return nodes
+    note = "This front is for the replicas' partitions in the task front; others might allow a better one."
+    return dataclasses.replace(nodes, complete=False, note=note)
+
+
+def _same(front: Sequence[Evaluation], other: Sequence[Evaluation]) -> bool:
+    return [(one.utilization, one.cost) for one in front] == [(one.utilization, one.cost) for one in other]
+
+
+def _jointly(
+    solver: LevelSolver, tasks: Level, nodes: Level, groups: Sequence[Group]
+) -> tuple[Proof | None, Evaluation | None, Sequence[int]]:
+    """Both levels in one MILP: a proof that there is no design, or a task and a node allocation, or neither."""
+    largest = max(groups, key=len)
+    if len(largest) > len(nodes.bins):
+        names = listed([tasks.items[task] for task in largest])
+        return (
+            Proof(f"the replicas {names} need {len(largest)} nodes, and there are {len(nodes.bins)}", ()),
+            None,
+            (),
+        )
+    replicas = {task for group in groups for task in group}
+    whole = len(tasks.items) * len(tasks.bins) <= _WHOLE_MODEL
+    kept = sorted(task for unit in units(tasks) if whole or replicas.intersection(unit) for task in unit)
+    renumbered = [tuple(map(kept.index, group)) for group in groups]
+    answer = milp.decide(solver.afterthought(), only(tasks, kept), nodes, replicas=renumbered)
+    if answer.impossible:
+        names = listed(["/".join(tasks.items[task] for task in group) for group in groups])
+        return (
+            Proof(
+                f"a search of both levels shows that the replicas {names} can't end on different nodes", ()
+            ),
+            None,
+            (),
+        )
+    if not answer.allocations:
+        return None, None, ()
+    places, witness = answer.allocations
+    front = (
+        [evaluate(tasks, places)]
+        if whole
+        else solver.solve(pinned(tasks, dict(zip(kept, places))), 0.5).front
+    )
+    return None, front[0] if front else None, witness

@@ -1,0 +1,190 @@
+"""Explain a level that has no allocation: a small conflict, and capacity that would end it."""
+
+import dataclasses
+import decimal
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from typing import TypeVar
+
+from jaxopt_ima import milp
+from jaxopt_ima.budget import Budget, Spent
+from jaxopt_ima.checker import Evaluation, evaluate, plain
+from jaxopt_ima.exact import exact_front, work
+from jaxopt_ima.level import Level
+from jaxopt_ima.parts import move_limit, only
+from jaxopt_ima.proofs import BIN_WORDS, Proof, listed, quick_proof
+from jaxopt_ima.response import response_time
+from jaxopt_ima.solution import Addition
+
+Entry = TypeVar("Entry")
+Rule = tuple[str, int]  # its kind, and the index of the group or item
+_MOST_TRIALS = 150
+_SMALL_WORK = 2e8
+
+
+def impossible(level: Level, budget: Budget) -> bool:
+    """Whether it can be proved, within the budget, that the level has no allocation."""
+    if quick_proof(level):
+        return True
+    if work(level) > _SMALL_WORK:
+        return milp.decide(budget, level).impossible
+    try:
+        return next(exact_front(level, budget), None) is None
+    except Spent:
+        return False
+
+
+def conflict(level: Level, proof: Proof, budget: Budget) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Items, and rules in words, that have no allocation. Each is dropped if that is still proved without it."""
+    items = proof.items
+    if len(items) * len(level.bins) <= milp.MOST_VARIABLES:
+        items = _shrunk(
+            items, lambda kept: bool(kept) and impossible(only(level, kept), budget.part(0.2)), budget
+        )
+    part = only(level, items)
+    rules = _shrunk(
+        tuple(_rules(part)), lambda kept: impossible(_with_rules(part, kept), budget.part(0.2)), budget
+    )
+    return part.items, tuple(_in_words(part, *rule) for rule in rules)
+
+
+def additions(level: Level, candidates: Sequence[Evaluation], frames_fixed: bool) -> tuple[Addition, ...]:
+    """The least capacity, as a share of what there is, that makes one of `candidates` feasible.
+
+    A node's frame is `frames_fixed` if periods must divide it; lengthening it would then be no remedy.
+    """
+    remedies = [remedy for candidate in candidates if (remedy := _remedy(level, candidate, frames_fixed))]
+    return min(remedies, key=lambda remedy: remedy[0])[1] if remedies else ()
+
+
+def nearest(level: Level, budget: Budget) -> Evaluation:
+    """A little-violating allocation of a small level: each item in turn where it breaks least, then moves."""
+    places = [-1] * len(level.items)
+
+    def severity(item: int, bin_: int) -> float:
+        return evaluate(level, [*places[:item], bin_, *places[item + 1 :]]).severity
+
+    for sweep in range(4):
+        for item in sorted(range(len(places)), key=lambda item: -level.time.demand[item][0]):
+            if sweep == 0 or budget.seconds:
+                places[item] = min(range(len(level.bins)), key=lambda bin_: severity(item, bin_))
+    return evaluate(level, places)
+
+
+def _shrunk(
+    entries: tuple[Entry, ...], suffice: Callable[[tuple[Entry, ...]], bool], budget: Budget
+) -> tuple[Entry, ...]:
+    """Drop runs of entries, ever shorter ones, while the rest suffice."""
+    length, trials = len(entries), _MOST_TRIALS
+    while length:
+        start = 0
+        while start < len(entries) and trials and budget.seconds:
+            trials -= 1
+            if suffice(rest := entries[:start] + entries[start + length :]):
+                entries = rest
+            else:
+                start += length
+        length = min(length // 2, len(entries))
+    return entries
+
+
+def _rules(level: Level) -> Iterator[Rule]:
+    yield from (("separate", index) for index in range(len(level.separate)))
+    yield from (("together", index) for index in range(len(level.together)))
+    yield from (("allowed", item) for item, row in enumerate(level.allowed or ()) if not all(row))
+    kinds = {
+        "moves": move_limit(level) is not None,
+        "deadlines": level.timing,
+        "memory": level.has_memory,
+        "time": True,
+    }
+    yield from ((kind, 0) for kind, present in kinds.items() if present)
+
+
+def _with_rules(level: Level, kept: Sequence[Rule]) -> Level:
+    rules, bins = set(kept), len(level.bins)
+    separate = [index for kind, index in kept if kind == "separate"]
+    time, memory = (
+        resource
+        if (name, 0) in rules
+        else dataclasses.replace(resource, capacity=(sum(map(max, resource.demand)),) * bins)
+        for name, resource in (("time", level.time), ("memory", level.memory))
+    )
+    allowed = tuple(
+        row if ("allowed", item) in rules else (True,) * bins for item, row in enumerate(level.allowed or ())
+    )
+    return dataclasses.replace(
+        level,
+        time=time,
+        memory=memory,
+        timing=level.timing if ("deadlines", 0) in rules else None,
+        separate=tuple(level.separate[index] for index in separate),
+        separate_rules=tuple(level.separate_rules[index] for index in separate),
+        together=tuple(level.together[index] for kind, index in kept if kind == "together"),
+        allowed=allowed or None,
+        max_moves=level.max_moves if ("moves", 0) in rules else None,
+    )
+
+
+def _in_words(level: Level, kind: str, index: int) -> str:
+    if kind in ("separate", "together"):
+        names = listed([level.items[item] for item in getattr(level, kind)[index]])
+        return f"{level.separate_rules[index] if kind == 'separate' else kind}: {names}"
+    if kind == "allowed" and level.allowed:
+        bins = listed([name for name, open_ in zip(level.bins, level.allowed[index]) if open_]) or "none"
+        why = "periods" if any(item == index for item, _ in level.misfits) else "allowed"
+        return f"{why}: {level.items[index]} only in {bins}"
+    if kind == "moves":
+        return f"at most {level.max_moves} may move"
+    return "the deadlines" if kind == "deadlines" else f"the {BIN_WORDS[level.kind]}' {kind}"
+
+
+def _remedy(
+    level: Level, evaluation: Evaluation, frames_fixed: bool
+) -> tuple[Fraction, tuple[Addition, ...]] | None:
+    """What must be added for this allocation to hold, and its sum as shares; None if capacity won't do."""
+    curable = {"memory", *(() if frames_fixed else ("time",)), *(("deadline",) if level.periodic else ())}
+    if any(violation.rule not in curable for violation in evaluation.violations):
+        return None
+    total, found = Fraction(0), []
+    for bin_, name in enumerate(level.bins):
+        for resource, loads in ((level.time, evaluation.time_loads), (level.memory, evaluation.memory_loads)):
+            size = resource.size[bin_] * resource.unit[bin_]
+            needed = loads[bin_] * size / resource.limit[bin_]
+            if resource is level.time and level.periodic and level.timing:
+                period = level.timing.supply_periods[bin_] * level.timing.tick
+                needed = max(needed, _least_supply(level, bin_, evaluation.members[bin_]) * level.timing.tick)
+                if needed > max(period, size) or (needed > size >= period):
+                    return None
+            if needed > size:
+                total += needed / size - 1
+                found.append(
+                    Addition(
+                        name, "frame" if resource is level.time else "memory", _rounded_up(needed - size)
+                    )
+                )
+    return total, tuple(found)
+
+
+def _least_supply(level: Level, bin_: int, tasks: Sequence[int]) -> int:
+    """The shortest window in which these periodic tasks are in time; past the period if there is none."""
+    timing = level.timing
+    assert timing is not None
+
+    def in_time(supply: int) -> bool:
+        longer = dataclasses.replace(timing, supply=(supply,) * len(level.bins))
+        trial = dataclasses.replace(level, timing=longer)
+        ends = (response_time(trial, task, bin_, tasks[:rank]) for rank, task in enumerate(tasks))
+        return all(end is not None and end <= timing.deadlines[task] for task, end in zip(tasks, ends))
+
+    low, high = timing.supply[bin_], timing.supply_periods[bin_] + 1
+    while low < high:  # the numbers may be too large for `bisect`
+        middle = (low + high) // 2 if low > timing.supply[bin_] else low
+        low, high = (low, middle) if in_time(middle) else (middle + 1, high)
+    return low
+
+
+def _rounded_up(amount: Fraction) -> float:
+    """To a decimal that a float prints exactly."""
+    with decimal.localcontext(prec=12, rounding=decimal.ROUND_CEILING):
+        return plain(Fraction(decimal.Decimal(amount.numerator) / amount.denominator))
