@@ -33,3 +33,10 @@ def gap(objectives: ArrayLike, valid: ArrayLike, reference: ArrayLike) -> np.nda
             ratios = np.where(found == point, 1, found / point)
         factors.append(ratios.max(axis=-1).min(axis=-1, initial=np.inf))
     return np.max(factors, axis=0) - 1
+
+
+def non_dominated(objectives: ArrayLike) -> np.ndarray:
+    """The distinct non-dominated rows of (n, 2), by rising first objective."""
+    points = np.reshape(np.asarray(objectives, float), (-1, 2))
+    points = points[np.lexsort(points.T[::-1])]
+    return points[points[:, 1] < np.minimum.accumulate(np.append(np.inf, points[:, 1]))[:-1]]

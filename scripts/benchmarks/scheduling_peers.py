@@ -9,13 +9,14 @@ import time
 
 import numpy as np
 
+from jaxopt_ima.indicators import non_dominated
 from jaxopt_ima.level import Level
 
 PENALTY = 10  # Eq. 16–17; pygmo's NSGA-II takes no constraints
 
 
 class Fitness:
-    """Scores batches of allocations (n, items), whose tasks are in priority order, and remembers the scores."""
+    """Scores batches of allocations (n, items), whose tasks are in priority order, and keeps the scores."""
 
     def __init__(self, level: Level) -> None:
         order = np.array(level.timing.order if level.timing else range(len(level.items)))
@@ -65,9 +66,7 @@ class Fitness:
 
     def front(self) -> np.ndarray:
         """The non-dominated feasible objectives so far, (n, 2); n may be 0."""
-        points = np.concatenate([objectives[violation == 0] for objectives, violation in self.seen])
-        points = points[np.lexsort(points.T[::-1])]
-        return points[points[:, 1] < np.minimum.accumulate(np.append(np.inf, points[:, 1]))[:-1]]
+        return non_dominated(np.concatenate([points[violation == 0] for points, violation in self.seen]))
 
 
 class _PygmoProblem:

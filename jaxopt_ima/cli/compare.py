@@ -1,0 +1,67 @@
+"""`jaxopt-ima compare`."""
+
+import textwrap
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxopt_ima.algorithms import ALGORITHMS
+from jaxsweep.cli import JsonOption, SeedOption, SetOption
+from jaxsweep.files import to_json
+from jaxsweep.registry import parse_assignments, parse_settings
+from jaxsweep.terminal import print_table
+
+
+def command(
+    file: Annotated[Path | None, typer.Argument(help="A system; by default the paper's.")] = None,
+    algorithm: Annotated[
+        list[str] | None,
+        typer.Option(help=f"May be repeated: {', '.join(ALGORITHMS)}. By default the paper's five."),
+    ] = None,
+    runs: Annotated[int, typer.Option("--runs", "--seeds", min=2, help="Runs of each algorithm.")] = 30,
+    population: Annotated[int | None, typer.Option(help="Individuals in a run.")] = None,
+    generations: Annotated[int | None, typer.Option(help="Generations in a run.")] = None,
+    settings: SetOption = None,
+    ablations: Annotated[bool, typer.Option(help="Add MSQ-MODE without each of its parts in turn.")] = True,
+    reference: Annotated[
+        Path | None, typer.Option(help='Fronts for the gap: {"tasks": [[utilization, cost], ...], ...}.')
+    ] = None,
+    level: Annotated[list[str] | None, typer.Option(help="tasks or partitions; by default both.")] = None,
+    column: Annotated[list[str] | None, typer.Option(metavar="FIELD=HEADING", help="As for solve.")] = None,
+    seed: SeedOption = 0,
+    as_json: JsonOption = False,
+    out: Annotated[Path | None, typer.Option(help="A folder for the tables, the plots and a page.")] = None,
+) -> None:
+    """Compare algorithms over many runs: hypervolume, gap, Wilcoxon tests and plots."""
+    from jaxopt_ima.formats.documents import read_document
+    from jaxopt_ima.reading import example, load
+    from jaxopt_ima.references import checked_references
+
+    system = load(file, parse_assignments(column, "--column")) if file else example()
+    fronts = checked_references(read_document(reference), str(reference)) if reference else None
+    fixed = {"population_size": population, "generations": generations, **parse_settings(settings)}
+    import jax
+
+    from jaxopt_ima.comparison import PAPER, compare
+    from jaxopt_ima.comparison_report import HEADER, TITLES, table, write_comparison
+
+    methods = ALGORITHMS.build_all(algorithm or PAPER, fixed)
+    if out:  # a folder that can't be made is reported before the runs, not after
+        out.mkdir(parents=True, exist_ok=True)
+    options = {"runs": runs, "ablations": ablations, "reference": fronts, "levels": level}
+    comparison = compare(jax.random.key(seed), system, methods, progress=True, **options)  # type: ignore[arg-type]
+    if as_json:
+        print(to_json(comparison.document()))
+    else:
+        for compared in comparison.levels.values():
+            print_table(f"{TITLES[compared.level]}: hypervolume over {runs} runs", HEADER, table(compared))
+            print(textwrap.fill(compared.note, 100), end="\n\n")
+    if out:
+        write_comparison(comparison, out)
+    if not as_json:
+        print(
+            f"Wrote comparison.html, its plots and its tables in {out}"
+            if out
+            else "--out DIR adds the plots."
+        )

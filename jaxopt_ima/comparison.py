@@ -1,0 +1,203 @@
+"""The paper's study for any system: many runs of each algorithm, scored on one scale (Table 4, Fig. 4)."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxopt_ima.algorithms import ALGORITHMS
+from jaxopt_ima.algorithms.msq_mode import MSQMODE
+from jaxopt_ima.budget import Budget, Spent
+from jaxopt_ima.checker import evaluate
+from jaxopt_ima.exact import MOST_WORK, exact_front, work
+from jaxopt_ima.indicators import REFERENCE, gap, hypervolume, non_dominated
+from jaxopt_ima.level import Level
+from jaxopt_ima.references import checked_references
+from jaxopt_ima.sweeping import LEVELS, sweep
+from jaxopt_ima.system import System
+from jaxsweep.errors import InputError
+from jaxsweep.grid import variants
+
+FORMAT = 1
+PAPER = ("msq-mode", "nsga2", "cmoead", "ccmo", "pps")
+PARTS = {"chaotic_start": "chaotic start", "q_learning": "Q-learning", "stages": "stages"}
+SIGNIFICANCE = 0.05
+SNAPSHOTS = 30
+PROOF_WORK = 10.0  # nominal seconds that proving a level's front may take
+
+
+class Runs(NamedTuple):
+    """One algorithm on one level. Run r of every algorithm has the same seed."""
+
+    algorithm: str
+    fronts: list[np.ndarray]  # each run's objectives (n, 2), checked on the host
+    hypervolume: np.ndarray  # (runs,)
+    gap: np.ndarray  # (runs,) infinite for a run with nothing feasible
+    evaluations: float  # in a run, on average
+    seconds: float  # for a run, on average, with any compilation
+    generations: np.ndarray  # (snapshots,)
+    convergence: np.ndarray  # (runs, snapshots) the hypervolume at those generations
+    p_value: float | None = None  # of Wilcoxon's signed-rank test against the first algorithm
+    verdict: str = ""  # the first algorithm is better (+), worse (−) or no different (≈)
+
+    def summary(self) -> dict[str, Any]:
+        feasible = np.array([len(front) > 0 for front in self.fronts])
+        return {
+            "algorithm": self.algorithm,
+            "feasible": int(feasible.sum()),
+            "min": self.hypervolume.min(),
+            "max": self.hypervolume.max(),
+            "mean": self.hypervolume.mean(),
+            "deviation": self.hypervolume.std(ddof=1),
+            "gap": self.gap[feasible].mean() if feasible.any() else None,
+            "p_value": self.p_value,
+            "verdict": self.verdict,
+            "evaluations": self.evaluations,
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class LevelComparison:
+    level: str
+    cost_name: str
+    best: np.ndarray  # (2,) the objectives that the hypervolume scales to 0
+    worst: np.ndarray  # (2,) and to 1
+    reference: np.ndarray  # (m, 2) the front that gaps are measured to
+    reference_source: str
+    algorithms: list[Runs]
+
+    @property
+    def note(self) -> str:
+        if not len(self.reference):
+            return "No run found a feasible allocation."
+        names = "utilization", self.cost_name.replace("_", " ")
+        ranges = [f"{name} {low:.6g} to {high:.6g}" for name, low, high in zip(names, self.best, self.worst)]
+        return (
+            f"The hypervolume scales {' and '.join(ranges)} to [0, 1], with the reference point ({REFERENCE}, "
+            f"{REFERENCE}); a run with nothing feasible scores 0. The gap is the feasible runs' mean, to "
+            f"{self.reference_source}. Wilcoxon's signed-rank test at {SIGNIFICANCE}: "
+            f"{self.algorithms[0].algorithm} is better (+), worse (−) or no different (≈)."
+        )
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "scaling": {"best": self.best, "worst": self.worst, "reference_point": [REFERENCE] * 2},
+            "reference_front": {"source": self.reference_source, "points": self.reference},
+            "algorithms": [
+                runs.summary() | {"hypervolumes": runs.hypervolume, "gaps": runs.gap, "fronts": runs.fronts}
+                for runs in self.algorithms
+            ],
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    levels: dict[str, LevelComparison]
+
+    def document(self) -> dict[str, Any]:
+        """What `compare --json` prints. It holds no times, so that equal runs print equal text."""
+        return {"version": FORMAT, **{name: level.document() for name, level in self.levels.items()}}
+
+
+def compare(
+    key: Array,
+    system: System,
+    algorithms: Any = PAPER,
+    *,
+    runs: int = 30,
+    ablations: bool = True,
+    reference: Mapping[str, ArrayLike] | None = None,
+    levels: Sequence[str] | None = None,
+    progress: bool = False,
+) -> Comparison:
+    """Run each algorithm `runs` times on each level, and test each against the first.
+
+    Args:
+        algorithms: names or instances, as for `sweep`.
+        ablations: add MSQ-MODE, if it is among them, with each of its parts switched off in turn.
+        reference: a level's reference front, (m, 2), by the level's name. Without one, the front is proved
+            where that is quick, and else made of the best points of all the runs.
+    """
+    if runs < 2:
+        raise InputError(f"a comparison needs at least 2 runs, not {runs}")
+    references = checked_references(reference or {}, "reference")
+    methods = {variant.name: variant.method for variant in variants(algorithms, None, ALGORITHMS)}
+    for name, method in list(methods.items()):
+        if ablations and isinstance(method, MSQMODE):
+            parts = [field for field in PARTS if getattr(method, field)]
+            methods |= {f"{name} without {PARTS[field]}": method.replace(**{field: False}) for field in parts}
+    result = sweep(key, system, methods, seeds=runs, levels=levels, snapshots=SNAPSHOTS, progress=progress)
+    rows, fronts = result.rows, [front["objectives"] for front in result.each("fronts")]
+    snapshots = list(result.each("snapshots"))
+
+    compared = {}
+    for kind in dict.fromkeys(rows["level"].tolist()):
+        level, on_level = LEVELS[kind](system), rows["level"] == kind  # type: ignore[operator]
+        found = np.concatenate([fronts[row] for row in np.flatnonzero(on_level)])
+        front, source = _reference_front(level, references.get(kind), found)
+        everything = np.concatenate([found, front]) if len(front) else np.zeros((1, 2))
+        scale, scored = (everything.min(0), everything.max(0)), []
+        for name, method in methods.items():
+            own = np.flatnonzero(on_level & (rows["algorithm"] == name))
+            points, valid = _padded([fronts[row] for row in own])
+            generations = np.unique(
+                np.maximum(np.arange(1, SNAPSHOTS + 1) * method.generations // SNAPSHOTS, 1)
+            )
+            scored.append(
+                Runs(
+                    algorithm=name,
+                    fronts=[fronts[row] for row in own],
+                    hypervolume=hypervolume(points, valid, *scale),
+                    gap=gap(points, valid, front) if len(front) else np.full(runs, np.inf),
+                    evaluations=float(rows["evaluations"][own].mean()),
+                    seconds=float(rows["seconds"][own].mean()),
+                    generations=generations,
+                    convergence=np.array([_convergence(snapshots[row], generations, scale) for row in own]),
+                )
+            )
+        tested = [scored[0], *(_tested(scored[0], other) for other in scored[1:])]
+        compared[kind] = LevelComparison(kind, level.cost_name, *scale, front, source, tested)
+    return Comparison(compared)
+
+
+def _reference_front(level: Level, given: np.ndarray | None, found: np.ndarray) -> tuple[np.ndarray, str]:
+    if given is not None:
+        return given, "the given front"
+    if work(level) <= MOST_WORK:
+        try:
+            proved = [evaluate(level, row).objectives for row in exact_front(level, Budget(work=PROOF_WORK))]
+        except Spent:
+            pass
+        else:
+            return non_dominated(proved), "the proved front"
+    return non_dominated(found), "the best points of all these runs"
+
+
+def _padded(fronts: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Fronts of any sizes as (fronts, n, 2), and which rows are real."""
+    sizes = np.array([len(front) for front in fronts])
+    valid = np.arange(max(sizes.max(), 1))[None] < sizes[:, None]
+    points = np.zeros((*valid.shape, 2))
+    points[valid] = np.concatenate(fronts)
+    return points, valid
+
+
+def _convergence(snapshots: Mapping[str, np.ndarray], generations: np.ndarray, scale: Any) -> np.ndarray:
+    fronts = [snapshots["objectives"][snapshots["generation"] == generation] for generation in generations]
+    return hypervolume(*_padded(fronts), *scale)
+
+
+def _tested(first: Runs, other: Runs) -> Runs:
+    from scipy.stats import rankdata, wilcoxon
+
+    # Equal fronts must tie, however their areas were summed.
+    differences = np.round(first.hypervolume - other.hypervolume, 12)
+    differences = differences[differences != 0]
+    p_value = float(wilcoxon(differences).pvalue) if len(differences) else 1.0
+    ahead = rankdata(np.abs(differences)) @ np.sign(differences) > 0
+    return other._replace(p_value=p_value, verdict="≈" if p_value >= SIGNIFICANCE else "+" if ahead else "−")
