@@ -15,6 +15,8 @@ from .attacks.sparse_rs import SparseRS as SparseRS
 from .attacks.square import Square as Square
 from .attacks.zoo import ZOO as ZOO
 from .attacks.zoo import AutoZOOM as AutoZOOM
+from .bounds.boxes import output_bounds as output_bounds
+from .bounds.nodes import UnsupportedOperation as UnsupportedOperation
 from .bounds.radius import certify_one as certify_one
 from .bracketing import Bracket as Bracket
 from .bracketing import bracket as bracket

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxattack.bounds.classifier import check, classifier_of
 from jaxattack.bounds.plan import Options, Plan, make_plan
-from jaxattack.bounds.propagation import in_full_precision
+from jaxattack.bounds.propagation import in_full_precision, is_traced
 from jaxattack.bounds.radius import STATUSES, Proof, prove
 from jaxattack.bounds.regions import Interval, Region
 from jaxattack.bounds.scores import bound_scores
@@ -172,21 +172,20 @@ def score_bounds(
     in reverse mode, with respect to the images, `epsilon` and the model's parameters.
     """
     check(model, norm)
-    images = as_pixels(images) if _traced(images) else as_images(images, model.input_shape)
+    images = as_pixels(images) if is_traced(images) else as_images(images, model.input_shape)
     if np.shape(epsilon) not in ((), (len(images),)):
         raise InputError(
             f"epsilon must be one number or one an image, ({len(images)},), not {np.shape(epsilon)}"
         )
-    if not _traced(epsilon):
+    if not is_traced(epsilon):
         given = np.asarray(epsilon)
         if given.dtype.kind not in "uif" or not (np.isfinite(given) & (given >= 0)).all():
             raise InputError(f"epsilon must be finite and at least 0, not {given}")
     epsilons = jnp.broadcast_to(jnp.asarray(epsilon, jnp.float32), len(images))
-    options, differentiable = Options(method, inner, memory), _traced((model, images, epsilons))
-    return _score_bounds(model, images, epsilons, norm, box, logits, options, differentiable)
+    return _score_bounds(model, images, epsilons, norm, box, logits, Options(method, inner, memory))
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 @in_full_precision
 def _score_bounds(
     model: Model,
@@ -196,10 +195,9 @@ def _score_bounds(
     box: bool,
     logits: bool,
     options: Options,
-    differentiable: bool,
 ) -> Interval:
     classifier = classifier_of(model, images.shape[1:])
-    plan = make_plan(classifier.network, options, differentiable=differentiable)
+    plan = make_plan(classifier.network, options, differentiable=True)
 
     def one(image: Array, epsilon: Array) -> Interval:
         return bound_scores(classifier, plan, image, Region.around(image[None], epsilon, norm, box), logits)
@@ -210,7 +208,3 @@ def _score_bounds(
 def _map(function: Callable[..., Interval], plan: Plan, options: Options, *arrays: Array) -> Interval:
     lanes = _lanes(plan, options, None, len(arrays[0]))
     return lax.map(lambda entries: function(*entries), arrays, batch_size=lanes if lanes > 1 else None)
-
-
-def _traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

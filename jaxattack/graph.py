@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxsweep.errors import InputError
+
 CALLS = frozenset({"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"})
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"})
 BODIES = ("jaxpr", "call_jaxpr", "fun_jaxpr")  # the parameters in which those keep what they call
@@ -138,12 +140,14 @@ def _flatten(function: Callable[[Any], Any], argument: Any, inlined: frozenset[s
     # A new lambda each time: JAX caches traces by function, and the function may have captured tracers.
     closed = jax.make_jaxpr(lambda array: function(array))(argument)
     start = Value(closed.in_avals[0].shape, closed.in_avals[0].dtype, varies=True)
-    (output,) = walk(closed, [start])
-    return Graph(start, operations, output)
+    outputs = walk(closed, [start])
+    if len(outputs) != 1:
+        raise InputError(f"the function must return one array, such as its scores, not {len(outputs)}")
+    return Graph(start, operations, outputs[0])
 
 
 def _platform_branch(params: dict[str, Any]) -> Any:
-    """This platform's branch of `lax.platform_dependent`, or the default if that has its own batching rule."""
+    """This platform's branch of `lax.platform_dependent`; the default, if that has a batching rule."""
     here = {"gpu": {"cuda", "rocm"}}.get(jax.default_backend(), {jax.default_backend()})
     for platforms, branch in zip(params["branches_platforms"], params["branches"]):
         tuned = any(equation.primitive.name == "custom_vmap_call" for equation in branch.eqns)

@@ -51,7 +51,7 @@ class Tangent:
         """For each activation, the work of a pass from it to the last."""
         nodes = self.network.nodes[: self.network.nodes.index(self.network.activations[-1]) + 1]
         after = dict(zip(nodes[::-1], np.cumsum([0] + [node.work for node in nodes[::-1]])))
-        return jnp.array([after[node] for node in self.network.activations], jnp.float32)
+        return jnp.array([after[node] for node in self.network.activations], float)
 
     def push(self, layer: Array | None, indices: Array, gather: Gather, totals: Layers) -> Layers:
         """Pass a unit change of each of these entries, of one activation or else the input, forwards."""
@@ -176,7 +176,7 @@ class Tangent:
         start = Sweep(
             [scales[:, None] * radius[None] for radius in radii],
             [jnp.zeros(node.size, bool) for node in activations],
-            jnp.float32(2 * ERROR_WORK),
+            jnp.asarray(2 * ERROR_WORK, float),
             list(zip(blank, blank)),
         )
         return lax.scan(layer, start, jnp.arange(len(activations)))[0].bounds

@@ -46,8 +46,8 @@ class Linear(Node):
         return self.transposed(self.apply, coefficients)
 
     def transposed(self, function: Callable[..., Array], array: Array) -> Sequence[Array]:
-        result, pull = jax.vjp(function, *(jnp.zeros(parent.shape, array.dtype) for parent in self.parents))
-        return pull(array.astype(result.dtype))
+        _, pull = jax.vjp(function, *(jnp.zeros(parent.shape, array.dtype) for parent in self.parents))
+        return pull(array)
 
 
 class Scale(Linear):
@@ -146,13 +146,16 @@ def linear_node(value: Value, parents: tuple[Node, ...], constants: dict[Value, 
                 jnp.asarray(next(varying), v.dtype) if v.varies else next(rest) for v in operation.inputs
             ]
             result = operation(*operands, **changes)
-            return result[operation.outputs.index(value)] if operation.primitive.multiple_results else result
+            result = (
+                result[operation.outputs.index(value)] if operation.primitive.multiple_results else result
+            )
+            return result.astype(float)
 
         return call
 
     in_place = len(parents) == 1 and parents[0].size == math.prod(value.shape)
     if in_place and (name in _IDENTITIES or _keeps_order(operation, value)):
-        return Scale(parents[0], value.shape, lambda x: x.reshape(value.shape).astype(value.dtype))
+        return Scale(parents[0], value.shape, lambda x: x.reshape(value.shape))
     if in_place and (name in ("add", "sub", "neg", "mul") or (name == "div" and varies[0])):
         signs = {"neg": -1, "sub": None if varies[0] else -1, "add": None}
         factor = signs[name] if name in signs else fixed[0] if name == "mul" else 1 / fixed[0]
@@ -170,7 +173,7 @@ def linear_node(value: Value, parents: tuple[Node, ...], constants: dict[Value, 
         raise UnsupportedOperation(name)
     if len(parents) > 1 or (name == "div" and varies[1]):
         raise UnsupportedOperation(name, "by a value that depends on the input")
-    if layer := _layer(operation, parents[0], value, fixed[0].astype(value.dtype)):
+    if layer := _layer(operation, parents[0], value, fixed[0].astype(float)):
         return layer
     exact = {"precision": (lax.Precision.HIGHEST,) * 2} if "precision" in operation.params else {}
     apply, products = using(fixed, **exact), fixed[0].size // max(value.shape, default=1)

@@ -31,7 +31,7 @@ class Network:
 
     def at(self, point: Array) -> Values:
         """Every node's value."""
-        values = {self.nodes[0]: point}
+        values = {self.nodes[0]: point.astype(float)}
         for node in self.nodes[1:]:
             values[node] = node.function(*(values[parent] for parent in node.parents))
         return values

@@ -62,13 +62,13 @@ def piecewise_node(
     parent: Node, source: Value, operations: list[Operation], constants: dict[Value, Any]
 ) -> Curve:
     def function(array: Array) -> Array:
-        arrays = {source: array}
+        arrays = {source: array.astype(source.dtype)}
         for operation in operations:
             operands = [arrays[v] if v.varies else constants[v] for v in operation.inputs]
             arrays[operation.outputs[0]] = (
                 operands[0] if operation.name == "stop_gradient" else operation(*operands)
             )
-        return arrays[operations[-1].outputs[0]]
+        return arrays[operations[-1].outputs[0]].astype(float)
 
     lines, knots = {source: [Line(1.0, 0.0)]}, list[Array]()
     for operation in operations:

@@ -43,7 +43,7 @@ class Problem:
 
     @classmethod
     def at(cls, network: Network, plan: Plan, point: Array, norm: float) -> "Problem":
-        gains, spreads = {network.nodes[0]: jnp.ones_like(point)}, {}
+        gains, spreads = {network.nodes[0]: jnp.ones(point.shape)}, {}
         for node in network.nodes[1:] if norm < math.inf else ():
             if isinstance(node, Linear) and node.parents[0] in gains:
                 if node.moves:
@@ -146,6 +146,10 @@ def in_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*arguments, **keywords)
 
     return wrapped
+
+
+def is_traced(array: object) -> bool:
+    return isinstance(array, jax.core.Tracer)
 
 
 def _meet(first: Interval, second: Interval) -> Interval:

@@ -104,7 +104,9 @@ class Margins:
 def prove(classifier: Classifier, plan: Plan, image: Array, label: Array, norm: float, box: bool) -> Proof:
     problem = Problem.at(classifier.network, plan, image[None], norm)
     rows, leads = classifier.margins(label, problem.output)
-    limit = length(jnp.maximum(image, 1 - image), norm) if box else jnp.float32(UNBOUNDED)
+    limit = (
+        length(jnp.maximum(image, 1 - image).astype(float), norm) if box else jnp.asarray(UNBOUNDED, float)
+    )
     region = Region.around(image[None], 1e-3, norm, box)
     rates, sizes = problem.first_order(rows, lambda gradient: -region.minimum(gradient) / region.epsilon)
     linear = rates / leads

@@ -20,6 +20,7 @@ class Region(PyTree):
 
     @classmethod
     def around(cls, image: Array, epsilon: Array | float, norm: float, box: bool) -> "Region":
+        image = image.astype(float)
         down, up = (jnp.maximum(image, 0), jnp.maximum(1 - image, 0)) if box else (None, None)
         return cls(jnp.asarray(epsilon, image.dtype), down, up, norm)
 

@@ -40,7 +40,7 @@ def bound_scores(classifier: Classifier, plan: Plan, image: Array, region: Regio
     bound: Callable[[Array], Interval] = functools.partial(
         both_bounds, classifier.network, plan, image[None], region=region
     )
-    identity = jnp.eye(classes, dtype=image.dtype)
+    identity = jnp.eye(classes)
     if logits or not classifier.head:
         return bound(identity)
     if classifier.head == "sigmoid":

@@ -1,0 +1,76 @@
+"""Bounds on any function over a box of inputs, as verification problems pose them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxattack.bounds.network import build
+from jaxattack.bounds.plan import Options, make_plan
+from jaxattack.bounds.propagation import in_full_precision, is_traced
+from jaxattack.bounds.regions import Interval, Region
+from jaxattack.bounds.scores import both_bounds
+from jaxattack.graph import trace
+from jaxsweep.errors import InputError
+
+
+def output_bounds(
+    function: Callable[[Array], Array],
+    lower: Any,
+    upper: Any,
+    specification: Any = None,
+    *,
+    method: str = "crown",
+    inner: str = "auto",
+    memory: int | None = None,
+) -> Interval:
+    """Lower and upper bounds on `function(x)` for all x with lower ≤ x ≤ upper, in the result's shape.
+
+    With a `specification` (rows, outputs) they bound `specification @ function(x).ravel()`, which is tighter
+    than combining bounds afterwards. Pure and differentiable. As under `jit`, a new function compiles again
+    and what it captures is fixed; the arguments of a `jax.tree_util.Partial` are traced.
+    """
+    options = Options(method, inner, memory)
+    if not callable(function):
+        raise InputError(f"function must be callable, not {type(function).__name__}")
+    if np.shape(lower) != np.shape(upper) or not np.size(lower):
+        raise InputError(
+            f"lower and upper must have the input's shape, not {np.shape(lower)} and {np.shape(upper)}"
+        )
+    if not (is_traced(lower) or is_traced(upper)):
+        low, high = np.asarray(lower, float), np.asarray(upper, float)
+        if (wrong := np.flatnonzero(~(np.isfinite(low) & np.isfinite(high) & (low <= high)))).size:
+            ends = f"{low.flat[wrong[0]]} to {high.flat[wrong[0]]}"
+            raise InputError(
+                f"the box must be finite with lower ≤ upper, but entry {wrong[0]} runs from {ends}"
+            )
+    if jax.tree.leaves(function) == [function]:
+        function = jax.tree_util.Partial(function)
+    rows = None if specification is None else jnp.asarray(specification, float)
+    return _output_bounds(function, jnp.asarray(lower, float), jnp.asarray(upper, float), rows, options)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+@in_full_precision
+def _output_bounds(
+    function: Any, lower: Array, upper: Array, rows: Array | None, options: Options
+) -> Interval:
+    graph = trace(function, lower, plain=True)
+    network = build(graph, graph.output)
+    outputs = network.nodes[-1].size
+    if rows is not None and (rows.shape[-1:] != (outputs,) or not rows.size):
+        raise InputError(
+            f"specification must have shape (rows, {outputs}), one column an output, not {rows.shape}"
+        )
+    centre = jnp.clip(lower / 2 + upper / 2, lower, upper)
+    region = Region(jnp.max(upper - lower), centre - lower, upper - centre)
+    plan = make_plan(network, options, differentiable=True)
+    low, high = both_bounds(
+        network, plan, centre, jnp.eye(outputs) if rows is None else rows.reshape(-1, outputs), region
+    )
+    shape = graph.output.shape if rows is None else rows.shape[:-1]
+    return low.reshape(shape), high.reshape(shape)
