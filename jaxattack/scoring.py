@@ -4,7 +4,6 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxattack.models.model import BlackBox, Model, as_scores, look_like_probabilities, to_logits
-from jaxsweep.devices import Devices, replicate, spread, working_bytes
+from jaxsweep.devices import Devices, intermediate_sizes, replicate, spread, working_bytes
 from jaxsweep.errors import InputError
 
 SMALLEST_BATCH = 8
@@ -160,10 +159,5 @@ def _take(images: Array, rows: Array) -> Array:
 
 def _floats(model: Model, count: int, shape: tuple[int, ...]) -> int:
     """The size of everything that a forward pass over `count` images computes."""
-
-    def total(jaxpr: Any) -> int:
-        inner = [value for eqn in jaxpr.eqns for value in eqn.params.values() if hasattr(value, "eqns")]
-        own = sum(getattr(out.aval, "size", 0) for eqn in jaxpr.eqns for out in eqn.outvars)
-        return own + sum(map(total, inner))
-
-    return total(_logits.trace(model, jax.ShapeDtypeStruct((count, *shape), jnp.float32)).jaxpr)
+    images = jax.ShapeDtypeStruct((count, *shape), jnp.float32)
+    return sum(intermediate_sizes(_logits.trace(model, images).jaxpr))

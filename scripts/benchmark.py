@@ -9,6 +9,7 @@ import argparse
 import dataclasses
 import importlib
 import json
+import math
 import os
 import pkgutil
 import resource
@@ -64,7 +65,8 @@ def cells(row: Row, megabytes: float, ours: dict[str, float]) -> list[str]:
     ratio = f"{row.warm / ours[row.work]:.3g}" if row.peer and row.work in ours else ""
     ours.setdefault(row.work, row.warm)
     memory = "" if row.peer else f"{megabytes:.0f}"
-    return [work, row.solver, f"{row.first:.3g}", f"{row.warm:.3g}", ratio, memory, row.quality]
+    first = "" if math.isnan(row.first) else f"{row.first:.3g}"
+    return [work, row.solver, first, f"{row.warm:.3g}", ratio, memory, row.quality]
 
 
 def print_row(texts: list[str]) -> None:

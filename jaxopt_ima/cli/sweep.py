@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from jaxopt_ima.algorithms import ALGORITHMS
+from jaxopt_ima.cli.options import ColumnOption, open_system
 from jaxsweep import command as shared
 from jaxsweep.cli import JsonOption, SeedOption, SetOption
-from jaxsweep.registry import parse_assignments, parse_settings, parse_vary
+from jaxsweep.registry import parse_settings, parse_vary
 
 
 def command(
@@ -16,16 +17,16 @@ def command(
     files: Annotated[
         list[Path] | None, typer.Argument(metavar="[FILE]...", help="Systems; by default the paper's.")
     ] = None,
-    algorithm: Annotated[list[str], typer.Option(help=f"May be repeated: {', '.join(ALGORITHMS)}.")] = [
-        "msq-mode"
-    ],
+    algorithm: Annotated[
+        list[str] | None, typer.Option(help=f"msq-mode by default; may be repeated: {', '.join(ALGORITHMS)}.")
+    ] = None,
     seeds: shared.SeedsOption = 30,
     vary: shared.VaryOption = None,
     population: Annotated[int | None, typer.Option(help="Individuals in a run.")] = None,
     generations: Annotated[int | None, typer.Option(help="Generations in a run.")] = None,
     settings: SetOption = None,
     level: Annotated[list[str] | None, typer.Option(help="tasks or partitions; by default both.")] = None,
-    column: Annotated[list[str] | None, typer.Option(metavar="FIELD=HEADING", help="As for solve.")] = None,
+    column: ColumnOption = None,
     seed: SeedOption = 0,
     chunk_size: shared.ChunkOption = None,
     as_json: JsonOption = False,
@@ -35,13 +36,11 @@ def command(
     process: shared.ProcessOption = None,
 ) -> None:
     """Run algorithms over a grid of systems, parameters and seeds, into a folder that resumes."""
-    from jaxopt_ima.reading import example, load
-
-    columns = parse_assignments(column, "--column")
-    named = [(file.stem, file) for file in files or []]
-    unique = len(dict(named)) == len(named)
-    systems = {stem if unique else str(file): load(file, columns) for stem, file in named} or {
-        "paper": example()
+    files = files or []
+    stems = [file.stem for file in files]
+    names = stems if len(set(stems)) == len(stems) else list(map(str, files))
+    systems = {name: open_system(file, column) for name, file in zip(names, files)} or {
+        "paper": open_system(None)
     }
     axes = {
         "population_size" if name == "population" else name: each for name, each in parse_vary(vary).items()
@@ -55,7 +54,7 @@ def command(
     result = sweep(
         jax.random.key(seed),
         systems,
-        ALGORITHMS.build_all(algorithm, fixed),
+        ALGORITHMS.build_all(algorithm or ["msq-mode"], fixed),
         seeds=seeds,
         vary=axes,
         levels=level,

@@ -60,6 +60,7 @@ def test_kernels_import_no_edge_library_and_make_no_array():
 def test_help_imports_nothing_heavy(package):
     script = (
         f"import importlib, pkgutil, {package}.cli as cli; "
-        "[importlib.import_module(f'{cli.__name__}.{found.name}') for found in pkgutil.iter_modules(cli.__path__)]"
+        "[importlib.import_module(f'{cli.__name__}.{found.name}') "
+        "for found in pkgutil.iter_modules(cli.__path__)]"
     )
     assert not imported_by(script) & {"jax", "numpy", "pydantic", "matplotlib"}

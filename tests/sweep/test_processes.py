@@ -11,8 +11,8 @@ import time
 import pytest
 
 SWEEPS = {
-    "jaxopt_ima": "--algorithm msq-mode --level partitions --population 12 --seeds 60 --vary generations=5,200 "
-    "--chunk-size 6",
+    "jaxopt_ima": "--algorithm msq-mode --level partitions --population 12 --seeds 60 "
+    "--vary generations=5,200 --chunk-size 6",
     "jaxattack": "--attack pgd --set steps=5 --set norm=2 --vary epsilon=1,2 --limit 12 --chunk-size 6",
 }
 

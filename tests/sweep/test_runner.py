@@ -67,7 +67,7 @@ def test_a_full_disk_is_named_and_loses_no_finished_chunk(tmp_path, monkeypatch)
         if len(list(tmp_path.glob("chunks/*.npz"))) == 2:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left.*chunks"):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"No space left.*chunks"):
         patch.setattr(os, "fsync", fsync)
         runner.run(job(), tmp_path)
     assert len(list((tmp_path / "chunks").iterdir())) == 2

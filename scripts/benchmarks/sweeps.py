@@ -1,0 +1,107 @@
+"""Sweeps beside the bare kernels that they run, and how long the commands take to answer."""
+
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxattack as ja
+import jaxopt_ima as ima
+from scripts.benchmarks.harness import SHARED, Row, command, timed
+
+KEY = jax.random.key(0)
+RUNS, BARE_RUNS, BARE_IMAGES = 10_000, 125, 500
+
+
+def into_folder(sweep, *arguments, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        return sweep(KEY, *arguments, out=folder, **options).rows
+
+
+def case_scheduling_sweep() -> Iterator[Row]:
+    work = f"{RUNS:,} MSQ-MODE runs, paper's task level"
+    system, algorithm = ima.example(), ima.MSQMODE()
+    first, warm, rows = timed(
+        lambda: into_folder(ima.sweep, system, algorithm, seeds=RUNS, levels=["tasks"]), 1
+    )
+    yield Row(work, "`sweep`, checked and written", first, warm, f"{rows['feasible'].mean():.1%} feasible")
+    kernel, problem = jax.jit(jax.vmap(ima.optimize, (0, None, None))), ima.task_problem(system)
+    batches = jax.random.split(KEY, (RUNS // BARE_RUNS, BARE_RUNS))
+    kernel(batches[0], problem, algorithm).valid.block_until_ready()
+    _, warm, found = timed(lambda: [kernel(keys, problem, algorithm).valid.any(1) for keys in batches], 0)
+    yield Row(
+        work,
+        f"bare `vmap(optimize)`, {BARE_RUNS} at a time",
+        np.nan,
+        warm,
+        f"{np.mean(found):.1%} feasible",
+        True,
+    )
+
+
+def case_attack_sweep() -> Iterator[Row]:
+    model, (images, labels) = ja.load_model("mnist-mlp"), ja.load_data(SHARED / "data/mnist_test.npz")
+    work, method = f"PGD-L2 on {len(images):,} digits, `mnist-mlp`", ja.PGD(epsilon=1.0, norm=2, steps=50)
+    first, warm, rows = timed(lambda: into_folder(ja.sweep, model, images, labels, method), 1)
+    yield Row(work, "`sweep`, checked and written", first, warm, f"{rows['success'].mean():.1%} broken")
+    kernel = jax.jit(jax.vmap(ja.attack_one, (0, None, 0, 0, None)))
+    parts = len(images) // BARE_IMAGES
+    batches = list(
+        zip(jax.random.split(KEY, (parts, BARE_IMAGES)), np.split(images, parts), np.split(labels, parts))
+    )
+
+    def bare(batches):
+        return [kernel(keys, model, some, own, method).success for keys, some, own in batches]
+
+    jax.block_until_ready(bare(batches[:1]))
+    _, warm, found = timed(lambda: bare(batches), 0)
+    yield Row(
+        work,
+        f"bare `vmap(attack_one)`, {BARE_IMAGES} at a time",
+        np.nan,
+        warm,
+        f"{np.mean(found):.1%} broken",
+        True,
+    )
+
+
+def case_sweep_commands() -> Iterator[Row]:
+    lines = {
+        "jaxopt_ima": "sweep --algorithm msq-mode --seeds 100 --vary generations=50,150",
+        "jaxattack": "sweep --attack pgd --set norm=2 --vary epsilon=0.5,1,2",
+    }
+    for package, line in lines.items():
+
+        def run(package=package, line=line):
+            with tempfile.TemporaryDirectory() as folder:
+                command(package, *line.split(), "--out", folder)
+                return len((Path(folder) / "results.csv").read_text().splitlines()) - 1
+
+        first, warm, count = timed(run, 1)
+        yield Row(f"`{package.replace('_', '-')} {line}`", "command", first, warm, f"{count} rows")
+
+
+def case_answers() -> Iterator[Row]:
+    def status(*line):
+        try:
+            command(*line)
+        except subprocess.CalledProcessError as error:
+            return error.returncode
+        return 0
+
+    with tempfile.TemporaryDirectory() as folder:
+        system, data = Path(folder) / "system.json", Path(folder) / "images.npz"
+        system.write_text('{"tasks": [{"name": "t1", "wcet": -1}]}')
+        data.write_text("no archive")
+        lines = {
+            "`jaxopt-ima --help`": ("jaxopt_ima", "--help"),
+            "`jaxattack --help`": ("jaxattack", "--help"),
+            "`jaxopt-ima solve` on a bad file": ("jaxopt_ima", "solve", system),
+            "`jaxattack evaluate` on a bad file": ("jaxattack", "evaluate", "--data", data),
+        }
+        for work, line in lines.items():
+            first, warm, code = timed(lambda line=line: status(*line))
+            yield Row(work, "command", first, warm, f"exit status {code}")

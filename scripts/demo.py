@@ -1,0 +1,86 @@
+"""Solve the paper's system, then certify and attack the bundled digits. Pictures go to out/demo."""
+
+import argparse
+from pathlib import Path
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+
+import jaxattack as ja
+import jaxopt_ima as ima
+from jaxopt_ima.report import fronts_figure
+from jaxsweep.pages import new_figure, save_figure
+from jaxsweep.terminal import print_table
+
+DIGITS, SHOWN, TAU = 64, 8, 0.6
+
+
+def schedule(key: jax.Array) -> Figure:
+    system = ima.example()
+    proved, heuristic = ima.solve(key, system), ima.solve(key, system, "msq-mode")
+    rows = [
+        (
+            level.level,
+            level.method,
+            level.status,
+            len(level.front),
+            level.front[0].utilization,
+            level.front[-1].cost,
+        )
+        for solution in (proved, heuristic)
+        for level in solution
+    ]
+    header = ["level", "method", "status", "points", "least utilization", "least time or delay"]
+    print_table("The paper's system", header, rows)
+    figure = fronts_figure(proved)
+    for axes, level in zip(figure.axes, heuristic):
+        points = np.array([(point.utilization, point.cost) for point in level.front])
+        axes.lines[0].set_label("proved front")
+        axes.plot(*points.T, "x", color="tab:red", label="MSQ-MODE, one run")
+        axes.legend()
+    return figure
+
+
+def robustness(key: jax.Array) -> Figure:
+    model, (images, labels) = ja.load_model("mnist-mlp"), ja.load_data("digits", limit=DIGITS)
+    radius = ja.certify(model, images, labels, norm=2).radius
+    methods = {f"ControlledLp at ε_NNS + {TAU}": ja.ControlledLp(tau=TAU), "AS-ES, 2 × 2, L2 ≤ 1": ja.ASES()}
+    results = {
+        name: ja.attack(key, model, images, labels, each, floors=radius) for name, each in methods.items()
+    }
+    rows = [
+        (name, f"{result.success_rate:.0%}", int(result.queries.mean())) for name, result in results.items()
+    ]
+    title = f"{DIGITS} digits on mnist-mlp; mean certified L2 radius {radius.mean():.3f}"
+    print_table(title, ["attack", "broken", "mean queries"], rows)
+
+    result = next(iter(results.values()))
+    figure = new_figure(1.45 * SHOWN, 4.9)
+    for column, index in zip(figure.subplots(3, SHOWN).T, np.flatnonzero(result.success)):
+        clean, example = images[index, ..., 0], result.adversarial[index, ..., 0]
+        column[0].imshow(clean, cmap="gray", vmin=0, vmax=1)
+        column[1].imshow(example - clean, cmap="RdBu_r", vmin=-0.25, vmax=0.25)
+        column[2].imshow(example, cmap="gray", vmin=0, vmax=1)
+        titles = (
+            f"{labels[index]}, safe to {radius[index]:.2f}",
+            f"change of {result.l2[index]:.2f}",
+            f"taken for {result.predicted[index]}",
+        )
+        for axes, text in zip(column, titles):
+            axes.set_title(text, fontsize="medium")
+            axes.set(xticks=[], yticks=[])
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("out/demo"))
+    out, key = parser.parse_args().out, jax.random.key(0)
+    save_figure(out / "fronts.png", schedule(key))
+    save_figure(out / "digits.png", robustness(key))
+    print(f"Wrote {out / 'fronts.png'} and {out / 'digits.png'}")
+
+
+if __name__ == "__main__":
+    main()
