@@ -22,10 +22,11 @@ class Agents(NamedTuple):
     crossover_rate: Array  # (P,) CR
 
 
-def new_agents(draws: Draws, size: int) -> Agents:
+def new_agents(draws: Draws, size: int, highest_rate: ArrayLike) -> Agents:
     """Algorithm 1, line 3."""
     state, action = jnp.full(size, NEITHER, jnp.int32), jnp.full(size, KEEP, jnp.int32)
-    return Agents(jnp.zeros((3, 3, size), jnp.float32), state, action, *draws.uniform((2, size)))
+    rates = draws.uniform((size,)), draws.uniform((size,)) * highest_rate
+    return Agents(jnp.zeros((3, 3, size), jnp.float32), state, action, *rates)
 
 
 def act(

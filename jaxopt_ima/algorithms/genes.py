@@ -34,18 +34,16 @@ def limit_moves(draws: Draws, problem: Problem, genes: Array) -> Array:
     if problem.origin is None or problem.max_moves is None:
         return genes
     items, size = genes.shape
-    index, old = jnp.arange(items), problem.origin >= 0
+    index = jnp.arange(items)
     leader = index if problem.leader is None else problem.leader
-    weight = jnp.zeros(items, jnp.int32).at[leader].add(old.astype(jnp.int32))
-    home = jnp.full(items, -1).at[leader].max(problem.origin)[:, None]
-    slot = home
+    home = jnp.full_like(problem.origin, -1).at[leader].max(problem.origin)[leader]
+    slot, can_stay = home[:, None], (problem.origin == home) & (home >= 0)
     if problem.choices is not None and problem.choice_counts is not None:
-        slot = (problem.choices == home).argmax(axis=1, keepdims=True)
-        # An item whose old bin is now closed to it must move, and that comes out of the same allowance.
-        forced = slot[:, 0] >= problem.choice_counts
-        allowance, weight = problem.max_moves - (weight * forced).sum(), weight * ~forced
-    else:
-        allowance = problem.max_moves
+        slot = (problem.choices == slot).argmax(axis=1, keepdims=True)
+        can_stay &= slot[:, 0] < problem.choice_counts
+    # The rules force some moves; beyond those, a leader moves all who could have stayed with it.
+    allowance = problem.max_moves - ((problem.origin >= 0) & ~can_stay).sum()
+    weight = jnp.zeros(items, jnp.int32).at[leader].add(can_stay.astype(jnp.int32))
     moves = jnp.where(_slots(problem, genes) != slot, weight[:, None], 0)
     so_far, start = moves.cumsum(0), draws.below((1, size), items)
     count = (

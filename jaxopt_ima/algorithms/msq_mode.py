@@ -47,8 +47,8 @@ class MSQMODE(Evolutionary):
 
     def initial_memory(self, draws: Draws, problem: Problem, population: Population) -> Memory:
         constraints = len(population.scores.violations)
-        stage = jnp.where(self.stages & (self._longest_stage(constraints) > 0), 0, constraints)
-        learners = agents.new_agents(draws, self.population_size)
+        stage = jnp.where(jnp.logical_and(self.stages, self._longest_stage(constraints) > 0), 0, constraints)
+        learners = agents.new_agents(draws, self.population_size, self.highest_crossover_rate)
         return Memory(
             learners, jnp.arange(constraints), stage.astype(jnp.int32), jnp.int32(0), new_history(self.window)
         )
