@@ -45,6 +45,7 @@ def open_subject(
     onnx_options: dict[str, Any],
     data_options: dict[str, Any],
     allow_chance: bool,
+    batch_size: int | None,
 ) -> Subject:
     """Files are read before JAX is imported, so that a mistake in one is reported at once."""
     kind, model, notes = kind_of(source), None, []
@@ -62,7 +63,7 @@ def open_subject(
             f"{data.images.shape[1:]}: choose other --data, or use --resize or --crop"
         )
     images = in_memory(data)
-    model, logits = _classify(model or load_model(source, **onnx_options), images)
+    model, logits = _classify(model or load_model(source, **onnx_options), images, batch_size)
 
     classes = logits.shape[1]
     if data.alphabetical and len(data.class_names or ()) != classes:
@@ -91,29 +92,39 @@ def _describe_onnx(source: str, output: str | None = None, **options: Any) -> tu
     return types.SimpleNamespace(input_shape=conventions.shape), [note] * conventions.assumed_range
 
 
-def _classify(model: "Model | BlackBox", images: np.ndarray) -> tuple["Model | BlackBox", np.ndarray]:
+def _classify(
+    model: "Model | BlackBox", images: np.ndarray, batch_size: int | None
+) -> tuple["Model | BlackBox", np.ndarray]:
     """The clean logits, and the model to go on with.
 
     A black box's answers are kept for the attack's own clean pass, so that this one costs no query.
     """
-    from jaxattack.models.model import BlackBox
+    from jaxattack.models.model import BlackBox, as_scores
     from jaxattack.scoring import scorer_for
 
     if not isinstance(model, BlackBox):
-        return model, scorer_for(model, images.shape[1:]).clean_logits(images)
-    predict, kept = model.predict, {}
+        return model, scorer_for(model, images.shape[1:], batch_size).clean_logits(images)
+    predict = model.predict
+    kept: dict[int, np.ndarray] = {}
 
     def keep(batch: np.ndarray) -> np.ndarray:
-        key = hash(batch.tobytes())
-        kept[key] = np.array(predict(batch))
-        return kept[key]
+        keys = [hash(image.tobytes()) for image in batch]  # before `predict`, which may change its argument
+        scores = as_scores(np.array(predict(batch)), len(batch))
+        kept.update(zip(keys, scores))
+        return scores
 
     def replay(batch: np.ndarray) -> Any:
-        answer = kept.pop(hash(batch.tobytes()), None) if kept else None
-        return predict(batch) if answer is None else answer
+        keys = [hash(image.tobytes()) for image in batch] if kept else []
+        if not keys or not kept.keys() >= set(keys):
+            kept.clear()  # the clean pass is over
+            return predict(batch)
+        scores = np.stack([kept[key] for key in keys])
+        for key in set(keys):
+            del kept[key]
+        return scores
 
-    logits = scorer_for(dataclasses.replace(model, predict=keep), images.shape[1:]).clean_logits(images)
-    return dataclasses.replace(model, predict=replay), logits
+    keeping = scorer_for(dataclasses.replace(model, predict=keep), images.shape[1:], batch_size)
+    return dataclasses.replace(model, predict=replay), keeping.clean_logits(images)
 
 
 def _stop_near_chance(subject: Subject, logits: np.ndarray, is_onnx: bool) -> None:

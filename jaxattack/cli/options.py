@@ -81,7 +81,7 @@ class Inputs(DataOptions):
         bool, typer.Option("--allow-chance", help="Go on even if clean accuracy is near chance.")
     ] = False
 
-    def open(self, model: str | None = None) -> "Subject":
+    def open(self, model: str | None = None, batch_size: int | None = None) -> "Subject":
         """Load the model (or another) and the data, and show clean accuracy on standard error."""
         from jaxattack.opening import open_subject
 
@@ -94,7 +94,9 @@ class Inputs(DataOptions):
         }
         data = {field.name: getattr(self, field.name) for field in dataclasses.fields(DataOptions)}
         given = {name: value for name, value in onnx.items() if value is not None}
-        return open_subject(self.model if model is None else model, self.data, given, data, self.allow_chance)
+        return open_subject(
+            self.model if model is None else model, self.data, given, data, self.allow_chance, batch_size
+        )
 
 
 def _numbers(option: str, text: str | None) -> list[float] | None:

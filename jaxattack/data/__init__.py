@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxattack.data import arrays, downloads, folders
 from jaxattack.data.classes import Classes, number_labels, read_classes
-from jaxattack.data.dataset import Dataset, Found
+from jaxattack.data.dataset import Dataset, Found, rank_in_class
 from jaxattack.data.fitting import Fit, Size, as_size
 from jaxattack.inputs import as_images
 from jaxsweep.errors import InputError, suggest
@@ -33,8 +33,8 @@ def in_memory(data: Dataset) -> np.ndarray:
     """All of the images, as float32."""
     if (size := 4 * int(np.prod(data.images.shape))) > MOST_BYTES:
         raise InputError(
-            f"{len(data.labels):,} images of shape {data.images.shape[1:]} take {size / 2**30:.0f} GiB, and the most "
-            f"is {MOST_BYTES >> 30}: use --limit or --resize, or `open_data` to read them in batches"
+            f"{len(data.labels):,} images of shape {data.images.shape[1:]} take {size / 2**30:.0f} GiB, "
+            f"and the most is {MOST_BYTES >> 30}: use --limit or --resize (`open_data` reads in batches)"
         )
     return as_images(data.images[:], data.images.shape[1:])
 
@@ -67,16 +67,18 @@ def open_data(
     fit = Fit(as_size("resize", resize), as_size("crop", crop), getattr(model, "input_shape", None))
     mapping = None if classes is None else read_classes(classes)
     name = os.fspath(source)
-    found = _find(name, labels and Path(labels).expanduser(), split, fit.shape)
+    found = _find(name, Path(labels).expanduser() if labels else None, split, fit.shape)
     try:
-        numbers_, class_names, guessed = number_labels(found, mapping, getattr(model, "class_names", None))
+        outputs, class_names, guessed = number_labels(found, mapping, getattr(model, "class_names", None))
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
-    rows = _first_rows(numbers_, limit, found.by_class)
+    rows = np.arange(len(outputs))[:limit]
+    if found.by_class:
+        rows = np.sort(np.argsort(rank_in_class(outputs), kind="stable")[:limit])
     images, note = fit.apply(found.images, rows)
-    files = found.files and tuple(found.files[row] for row in rows)
+    files = tuple(found.files[row] for row in rows) if found.files else None
     notes = tuple(filter(None, (*found.notes, note)))
-    return Dataset(images, numbers_[rows], class_names, files, guessed, notes)
+    return Dataset(images, outputs[rows], class_names, files, guessed, notes, found.is_split)
 
 
 def _find(name: str, labels: Path | None, split: str, shape: tuple[int, ...] | None) -> Found:
@@ -95,11 +97,3 @@ def _find(name: str, labels: Path | None, split: str, shape: tuple[int, ...] | N
     if path.is_file() and path.suffix.lower() in arrays.SUFFIXES:
         return arrays.read(path, labels, split, shape)
     return folders.read(path, labels, split, shape)
-
-
-def _first_rows(labels: np.ndarray, limit: int | None, by_class: bool) -> np.ndarray:
-    if not by_class:
-        return np.arange(len(labels))[:limit]
-    order = np.argsort(labels, kind="stable")
-    rank_in_class = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return np.sort(order[np.argsort(rank_in_class, kind="stable")[:limit]])

@@ -1,6 +1,7 @@
 """Data in NumPy's .npz and .npy files."""
 
 import contextlib
+import dataclasses
 import re
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -96,7 +97,9 @@ def read_npz(
             tuple(array(("class_names",)).astype(str).ravel().tolist()) if "class_names" in members else None
         )
         given = _read_labels(labels) if labels else array(LABEL_WORDS)
-        return checked(array(IMAGE_WORDS), given, name, shape, class_names)
+        found = checked(array(IMAGE_WORDS), given, name, shape, class_names)
+    is_split = all(any(part in key for key in members) for part in ("train", "test"))
+    return dataclasses.replace(found, is_split=is_split and members.keys().isdisjoint(IMAGE_WORDS))
 
 
 def checked(

@@ -84,7 +84,9 @@ def number_labels(
     """
     known = model_names or found.class_names
     if found.labels.dtype.kind not in "US":
-        if mapping is None or (any(_whole_number(name) is None for name in mapping) and not found.class_names):
+        if mapping is None or (
+            any(_whole_number(name) is None for name in mapping) and not found.class_names
+        ):
             names = _names(mapping) if mapping else found.class_names
             return as_labels(found.labels, len(found.labels), len(names) if names else None), names, False
         numbers = as_labels(found.labels, len(found.labels), len(found.class_names or ()) or None)

@@ -26,6 +26,7 @@ class Found:
     files: list[str] | None = None
     by_class: bool = False  # sorted by class, so that the first few are no sample
     notes: tuple[str, ...] = ()
+    is_split: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,3 +64,12 @@ class Dataset:
     files: tuple[str, ...] | None  # each photo's path inside the source
     alphabetical: bool  # whether the names were numbered by sorting, for want of anything better
     notes: tuple[str, ...]  # what was skipped or resized
+    is_split: bool  # whether the source has a training and a test set, of which this is one
+
+
+def rank_in_class(labels: np.ndarray) -> np.ndarray:
+    """For each image, how many of its class come before it."""
+    order = np.argsort(labels, kind="stable")
+    ranks = np.empty(len(labels), int)
+    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return ranks

@@ -1,5 +1,6 @@
 """MNIST and CIFAR-10 from their publishers, checked and cached."""
 
+import dataclasses
 import gzip
 import sys
 import tarfile
@@ -28,7 +29,7 @@ CIFAR10_NAMES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog",
 
 
 def read(name: str, split: str) -> Found:
-    return _mnist(split) if name == "mnist" else _cifar10(split)
+    return dataclasses.replace(_mnist(split) if name == "mnist" else _cifar10(split), is_split=True)
 
 
 def _mnist(split: str) -> Found:

@@ -79,24 +79,19 @@ def _stem(entry: Entry) -> str:
 
 def _class_folders(pictures: Listing, split: str) -> Found:
     """Classes are the first level with several folders, below any wrappers and any train/test level."""
-    paths, depth = list(pictures), 0
+    paths, depth, is_split = list(pictures), 0, False
     while True:
-        folders = collections.defaultdict(list)
-        for path in paths:
-            if len(path.parts) > depth + 1:
-                folders[path.parts[depth]].append(path)
+        folders = _by_folder(paths, depth)
         names = {name.lower(): name for name in folders}
         if len(folders) > 1 and names.keys() <= {*SPLITS["train"], *SPLITS["test"]}:
             # A published test folder often has no labels; then the validation folder stands in.
-            offered = [folders[names[name]] for name in SPLITS[split] if name in names]
-            paths = next(
-                (
-                    found
-                    for found in offered
-                    if len({path.parts[depth + 1] for path in found if len(path.parts) > depth + 2}) > 1
-                ),
-                [],
-            )
+            labelled = {
+                name: folders[names[name]]
+                for name in names
+                if len(_by_folder(folders[names[name]], depth + 1)) > 1
+            }
+            paths = next((labelled[name] for name in SPLITS[split] if name in labelled), [])
+            is_split = all(labelled.keys() & set(words) for words in SPLITS.values())
         elif len(folders) == 1 and any(len(path.parts) > depth + 2 for path in paths):
             (paths,) = folders.values()
         else:
@@ -104,9 +99,21 @@ def _class_folders(pictures: Listing, split: str) -> Found:
         depth += 1
     paths = [path for found in folders.values() for path in found]
     outside = len(pictures) - len(paths)
-    notes = (f"{outside:,} photos outside the class folders were skipped",) if outside else ()
+    notes = (
+        (f"{outside:,} photos outside the class folders were skipped",) if outside and not is_split else ()
+    )
     labels = np.array([path.parts[depth] for path in paths])
-    return Found([pictures[path] for path in paths], labels, None, list(map(str, paths)), True, notes)
+    return Found(
+        [pictures[path] for path in paths], labels, None, list(map(str, paths)), True, notes, is_split
+    )
+
+
+def _by_folder(paths: list[PurePosixPath], depth: int) -> dict[str, list[PurePosixPath]]:
+    folders = collections.defaultdict(list)
+    for path in paths:
+        if len(path.parts) > depth + 1:
+            folders[path.parts[depth]].append(path)
+    return folders
 
 
 def _arrays(source: Path, listing: Listing, split: str, shape: arrays.Shape) -> Found:
@@ -128,11 +135,13 @@ def _arrays(source: Path, listing: Listing, split: str, shape: arrays.Shape) -> 
         )
     entry, labels = listing[chosen[0]], sets[chosen[0]]
     if source.is_dir():
-        return arrays.read(Path(entry.name), labels and Path(labels.name), split, shape)
-    with entry.open() as file:
-        if labels is None:
-            return arrays.read_npz(file, split, shape, name=entry.name)
-        with labels.open() as label_file:
-            return arrays.checked(
-                arrays.read_npy(file, entry.name), arrays.read_npy(label_file, labels.name), entry.name, shape
-            )
+        found = arrays.read(Path(entry.name), Path(labels.name) if labels else None, split, shape)
+    elif labels is None:
+        with entry.open() as file:
+            found = arrays.read_npz(file, split, shape, name=entry.name)
+    else:
+        with entry.open() as file, labels.open() as label_file:
+            pair = arrays.read_npy(file, entry.name), arrays.read_npy(label_file, labels.name)
+        found = arrays.checked(*pair, entry.name, shape)
+    is_split = all(any(part in path.stem.lower() for path in sets) for part in SPLITS)
+    return dataclasses.replace(found, is_split=found.is_split or is_split)

@@ -1,0 +1,98 @@
+"""`jaxattack train`"""
+
+import dataclasses
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxattack.cli.options import DataOption, DataOptions, with_inputs
+from jaxsweep.cli import JsonOption, SeedOption
+from jaxsweep.errors import InputError
+from jaxsweep.files import to_json
+
+
+@with_inputs
+def command(
+    reading: DataOptions,
+    data: DataOption,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for checkpoints and the model.")],
+    architecture: Annotated[
+        str,
+        typer.Option(
+            "--architecture",
+            "--arch",
+            metavar="NAME",
+            help="mlp-DEPTHxWIDTH, vgg16, cnn7, wide-resnet, resnext or densenet; NAME-WIDTH narrows one.",
+        ),
+    ] = "mlp-3x1024",
+    test_data: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SOURCE",
+            help="For the card's accuracy. By default the source's test split, if it has one, else a tenth is held out.",
+        ),
+    ] = None,
+    epochs: Annotated[float, typer.Option(help="Passes over the data; may be a fraction.")] = 10,
+    batch_size: int = 128,
+    learning_rate: Annotated[float, typer.Option(help="AdamW's peak rate.")] = 1e-3,
+    head_rate_factor: Annotated[float, typer.Option(help="Multiplies the last layer's rate.")] = 1,
+    weight_decay: float = 0.01,
+    label_smoothing: float = 0,
+    dropout: Annotated[float, typer.Option(help="Before the last layer.")] = 0,
+    shift: Annotated[int, typer.Option(help="Move images by up to this many pixels.")] = 0,
+    flip: Annotated[bool, typer.Option("--flip", help="Mirror half of the images.")] = False,
+    start: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Copy the layers that fit from this name or folder.")
+    ] = None,
+    freeze: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PREFIX", help="Keep these copied layers, such as features/conv1."),
+    ] = None,
+    int8: Annotated[
+        bool, typer.Option("--int8", help="Store the weights in a quarter of the space.")
+    ] = False,
+    checkpoint_seconds: Annotated[float, typer.Option(min=0, help="Time between checkpoints.")] = 60,
+    seed: SeedOption = 0,
+    json: JsonOption = False,
+) -> None:
+    """Train a network into a folder that --model opens. Repeat the command to resume it."""
+    from jaxattack.data.splitting import open_for_training
+    from jaxattack.models.card import Recipe, parse_architecture, read_card
+
+    settings = {name: value for name, value in locals().items() if name in Recipe.model_fields}
+    recipe = Recipe.checked(**settings | {"freeze": freeze or ()})
+    parse_architecture(architecture)
+    if out.is_file():
+        raise InputError(f"--out {out} is a file, not a folder")
+    learn, test = open_for_training(data, test_data, **dataclasses.asdict(reading))
+    for note in (*learn.notes, f"Training on {len(learn.labels):,} images of shape {learn.images.shape[1:]}"):
+        print(note, file=sys.stderr)
+
+    import jax
+
+    from jaxattack.models.training import train
+
+    train(
+        jax.random.key(seed),
+        architecture,
+        learn.images,
+        learn.labels,
+        test=(test.images, test.labels) if test else None,
+        out=out,
+        int8=int8,
+        class_names=learn.class_names,
+        data=Path(data).resolve().name,
+        checkpoint_seconds=checkpoint_seconds,
+        progress=True,
+        **recipe.model_dump(),
+    )
+    card = read_card(out)
+    if json:
+        print(to_json({"model": str(out), **card.model_dump()}))
+    else:
+        score = (
+            "" if card.accuracy is None else f": {card.accuracy:.2%} of {card.test_images:,} unseen images"
+        )
+        print(f"{out} holds {architecture}{score}")
