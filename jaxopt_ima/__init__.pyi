@@ -8,7 +8,6 @@ from .algorithms.msq_mode import MSQMODE as MSQMODE
 from .algorithms.nsga2 import NSGA2 as NSGA2
 from .algorithms.pps import PPS as PPS
 from .checker import check as check
-from .comparison import compare as compare
 from .generator import generate as generate
 from .problem import Problem as Problem
 from .problem import partition_problem as partition_problem
@@ -17,5 +16,6 @@ from .reading import example as example
 from .reading import load as load
 from .solver import Solution as Solution
 from .solver import solve as solve
+from .study.comparison import compare as compare
 from .sweeping import sweep as sweep
 from .system import System as System

@@ -23,7 +23,7 @@ def product(first: ArrayLike, second: ArrayLike) -> Array:
 
 
 def computed_once(values: Array) -> Array:
-    """The integers `values`, kept out of the loops that read them.
+    """The integers or truths `values`, kept out of the loops that read them.
 
     XLA's CPU backend would compute an individual's draws again for each of its genes, and it ignores
     `optimization_barrier` when it fuses. It doesn't fuse through a loop, even one that never runs.

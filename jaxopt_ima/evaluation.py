@@ -54,7 +54,7 @@ def evaluate(problem: Problem, allocations: Array) -> Scores:
     if misplaced := _misplacements(problem, allocations):
         violations.append(functools.reduce(operator.add, misplaced))
     used = _weighted(problem.time, time) + _weighted(problem.memory, memory)
-    # Eq. 5, 11. These floats order as their bits do, and XLA hands a small maximum of floats to a slow library.
+    # Eq. 5, 11. These floats order as their bits do, and XLA finds the largest integer sooner.
     utilization = (used / problem.divisor[:, None]).view(jnp.int32).max(0).view(jnp.float32)
     return Scores(utilization, cost.astype(jnp.float32), jnp.stack(violations).astype(jnp.float32))
 
@@ -102,7 +102,7 @@ def _shortfall(test: DemandTest, allocations: Array, bins: int) -> Array:
     def add_class(index: Array, demand: Array) -> Array:
         wcet = jnp.where(test.period_class == index, test.wcet, 0)
         above = _running_loads(allocations, wcet, bins)[0] - wcet[:, None]
-        return demand + test.releases[index][:, :, None] * above[None]
+        return demand + test.releases[index][:, :, None] * above[None].astype(demand.dtype)
 
     classes, points, _ = test.releases.shape
     supply = look_up(test.supply, jnp.broadcast_to(allocations, (points, *allocations.shape)), axis=2)

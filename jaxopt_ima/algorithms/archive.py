@@ -27,7 +27,7 @@ class Archive(NamedTuple):
 
 
 class Points(NamedTuple):
-    """Distinct non-dominated points, laid out as in an archive, each with an index that says whence it came."""
+    """Distinct non-dominated points, laid out as in an archive, each with the index that it came from."""
 
     utilization: Array
     cost: Array

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ima.algorithms.decomposition import Decomposition
 from jaxopt_ima.algorithms.draws import Draws
-from jaxopt_ima.algorithms.evolution import Population, State
+from jaxopt_ima.algorithms.evolutionary.decomposition import Decomposition
+from jaxopt_ima.algorithms.evolutionary.generation import Population, State
 from jaxopt_ima.arrays import product
 from jaxopt_ima.problem import Problem
 from jaxsweep.pytree import traced

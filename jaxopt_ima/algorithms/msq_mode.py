@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ima.algorithms import agents
 from jaxopt_ima.algorithms.archive import Archive, Points, thin
 from jaxopt_ima.algorithms.draws import Draws
-from jaxopt_ima.algorithms.evolution import Evolutionary, Population, State, dominates
-from jaxopt_ima.algorithms.genes import chaotic_genes, differential, distinct_others, uniform_genes
-from jaxopt_ima.algorithms.settling import has_settled, new_history, record
-from jaxopt_ima.arrays import in_any_run, product, take
+from jaxopt_ima.algorithms.evolutionary import agents
+from jaxopt_ima.algorithms.evolutionary.generation import Evolutionary, Population, State, dominates
+from jaxopt_ima.algorithms.evolutionary.genes import chaotic_genes, uniform_genes
+from jaxopt_ima.algorithms.evolutionary.settling import has_settled, new_history, record
+from jaxopt_ima.algorithms.evolutionary.variation import differential, distinct_others
+from jaxopt_ima.arrays import computed_once, in_any_run, product, take
 from jaxopt_ima.evaluation import Scores
 from jaxopt_ima.problem import Problem
 from jaxsweep.pytree import static, traced
@@ -49,20 +50,17 @@ class MSQMODE(Evolutionary):
         constraints = len(population.scores.violations)
         stage = jnp.where(jnp.logical_and(self.stages, self._longest_stage(constraints) > 0), 0, constraints)
         learners = agents.new_agents(draws, self.population_size, self.highest_crossover_rate)
-        return Memory(
-            learners, jnp.arange(constraints), stage.astype(jnp.int32), jnp.int32(0), new_history(self.window)
-        )
+        priority, history = jnp.arange(constraints), new_history(self.window)
+        return Memory(learners, priority, stage.astype(jnp.int32), jnp.int32(0), history)
 
     def breed(self, draws: Draws, state: State, problem: Problem) -> tuple[Array, Memory]:
-        memory, size = state.memory, self.population_size
+        """Lines 19–20, or lines 9–13 in the first generation of a stage."""
+        memory, genes, size = state.memory, state.population.genes, self.population_size
         first = memory.age == 0
-        learners = agents.act(
-            draws, memory.agents, self.exploration, self.highest_crossover_rate, self.q_learning & ~first
-        )  # line 19
+        acting = jnp.logical_and(self.q_learning, ~first)
+        learners = agents.act(draws, memory.agents, self.exploration, self.highest_crossover_rate, acting)
         donors = distinct_others(draws, jnp.arange(size), size)
-        children = differential(
-            draws, state.population.genes, donors, learners.scale, learners.crossover_rate
-        )
+        children = differential(draws, genes, donors, learners.scale, learners.crossover_rate)
         children = jax.lax.cond(
             in_any_run(first),
             lambda: jnp.where(first, self._first_of_stage(draws, state.archive), children),
@@ -79,15 +77,11 @@ class MSQMODE(Evolutionary):
         child = self._fitness(children.scores, counted, problem)
         better, worse = dominates(child, parent), dominates(parent, child)
         accepted = first | better | (~worse & _is_fair_trade(child, parent))  # line 22
-        population = state.population.updated(accepted, children)
+        population = state.population.updated(computed_once(accepted), children)
 
-        outcome = jnp.where(
-            better, agents.CHILD_DOMINATES, jnp.where(worse, agents.PARENT_DOMINATES, agents.NEITHER)
-        )
-        outcome = jnp.where(first, agents.NEITHER, outcome).astype(jnp.int32)
-        learners = agents.learn(
-            memory.agents, outcome, jnp.where(first, 0, self.learning_rate), self.discount
-        )  # line 23
+        outcome = agents.outcome(better & ~first, worse & ~first)
+        learning_rate = jnp.where(first, 0, self.learning_rate)
+        learners = agents.learn(memory.agents, outcome, learning_rate, self.discount)  # line 23
         fitness = jnp.where(accepted, child[0], parent[0]), jnp.where(accepted, child[1], parent[1])
         memory = memory._replace(agents=learners, age=memory.age + 1, history=record(memory.history, fitness))
         return population, self._next_stage(memory, population.scores)
@@ -123,14 +117,12 @@ class MSQMODE(Evolutionary):
         # The infeasibility rates, as counts; equal ones keep the constraints' order.
         broken = (scores.violations > 0).sum(1) * constraints - jnp.arange(constraints)
         priority = jnp.where(memory.stage == 0, (broken[:, None] > broken[None]).sum(0), memory.priority)
-        return memory._replace(
-            priority=priority, stage=memory.stage + over, age=jnp.where(over, 0, memory.age)
-        )
+        age = jnp.where(over, 0, memory.age)
+        return memory._replace(priority=priority, stage=memory.stage + over, age=age)
 
     def _longest_stage(self, constraints: int) -> Array:
-        return (
-            jnp.floor(product(1 - self.final_share, self.generations) + 0.5).astype(jnp.int32) // constraints
-        )
+        early = product(1 - self.final_share, self.generations)
+        return jnp.round(early).astype(jnp.int32) // constraints
 
 
 def _is_fair_trade(child: tuple[Array, Array], parent: tuple[Array, Array]) -> Array:

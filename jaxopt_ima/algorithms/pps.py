@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ima.algorithms.decomposition import Decomposition
 from jaxopt_ima.algorithms.draws import Draws
-from jaxopt_ima.algorithms.evolution import Population, State
-from jaxopt_ima.algorithms.settling import has_settled, new_history, record
+from jaxopt_ima.algorithms.evolutionary.decomposition import Decomposition
+from jaxopt_ima.algorithms.evolutionary.generation import Population, State
+from jaxopt_ima.algorithms.evolutionary.settling import has_settled, new_history, record
 from jaxopt_ima.arrays import product
 from jaxopt_ima.problem import Problem
 from jaxsweep.pytree import static, traced

@@ -7,14 +7,15 @@ from typing import Annotated
 import typer
 
 from jaxopt_ima.algorithms import ALGORITHMS
+from jaxopt_ima.cli.options import ColumnOption, OptionalSystemArgument, open_system
 from jaxsweep.cli import JsonOption, SeedOption, SetOption
 from jaxsweep.files import to_json
-from jaxsweep.registry import parse_assignments, parse_settings
+from jaxsweep.registry import parse_settings
 from jaxsweep.terminal import print_table
 
 
 def command(
-    file: Annotated[Path | None, typer.Argument(help="A system; by default the paper's.")] = None,
+    file: OptionalSystemArgument = None,
     algorithm: Annotated[
         list[str] | None,
         typer.Option(help=f"May be repeated: {', '.join(ALGORITHMS)}. By default the paper's five."),
@@ -28,29 +29,36 @@ def command(
         Path | None, typer.Option(help='Fronts for the gap: {"tasks": [[utilization, cost], ...], ...}.')
     ] = None,
     level: Annotated[list[str] | None, typer.Option(help="tasks or partitions; by default both.")] = None,
-    column: Annotated[list[str] | None, typer.Option(metavar="FIELD=HEADING", help="As for solve.")] = None,
+    column: ColumnOption = None,
     seed: SeedOption = 0,
     as_json: JsonOption = False,
     out: Annotated[Path | None, typer.Option(help="A folder for the tables, the plots and a page.")] = None,
 ) -> None:
     """Compare algorithms over many runs: hypervolume, gap, Wilcoxon tests and plots."""
     from jaxopt_ima.formats.documents import read_document
-    from jaxopt_ima.reading import example, load
-    from jaxopt_ima.references import checked_references
+    from jaxopt_ima.study.references import checked_references
 
-    system = load(file, parse_assignments(column, "--column")) if file else example()
+    system = open_system(file, column)
     fronts = checked_references(read_document(reference), str(reference)) if reference else None
     fixed = {"population_size": population, "generations": generations, **parse_settings(settings)}
     import jax
 
-    from jaxopt_ima.comparison import PAPER, compare
-    from jaxopt_ima.comparison_report import HEADER, TITLES, table, write_comparison
+    from jaxopt_ima.study.comparison import PAPER, compare
+    from jaxopt_ima.study.report import HEADER, TITLES, table, write_comparison
 
     methods = ALGORITHMS.build_all(algorithm or PAPER, fixed)
     if out:  # a folder that can't be made is reported before the runs, not after
         out.mkdir(parents=True, exist_ok=True)
-    options = {"runs": runs, "ablations": ablations, "reference": fronts, "levels": level}
-    comparison = compare(jax.random.key(seed), system, methods, progress=True, **options)  # type: ignore[arg-type]
+    comparison = compare(
+        jax.random.key(seed),
+        system,
+        methods,
+        runs=runs,
+        ablations=ablations,
+        reference=fronts,
+        levels=level,
+        progress=True,
+    )
     if as_json:
         print(to_json(comparison.document()))
     else:

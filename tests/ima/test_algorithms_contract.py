@@ -141,13 +141,15 @@ def test_it_lowers_for_accelerators_without_callbacks(algorithm, keys):
 
 
 def test_memory_is_linear_in_the_population(algorithm, keys):
-    def largest(size):
-        traced = ima.optimize.trace(
-            keys[0], from_level(small_level()), algorithm.replace(population_size=size)
-        )
-        return max(intermediate_sizes(traced.jaxpr))
+    problem = from_level(small_level())
+    traced = ima.optimize.trace(keys[0], problem, algorithm.replace(population_size=100_000))
+    assert max(intermediate_sizes(traced.jaxpr)) < 2_000 * 100_000
 
-    assert largest(100_000) < 2_000 * 100_000
+
+def test_it_traces_with_64_bit_types_enabled(algorithm):
+    with jax.enable_x64(True):
+        front = jax.eval_shape(ima.optimize, jax.random.key(0), from_level(small_level()), algorithm)
+    assert (front.allocations.dtype, front.objectives.dtype) == (np.int32, np.float32)
 
 
 @pytest.mark.parametrize("field", ["population_size", "generations", "archive_size"])

@@ -10,9 +10,9 @@ import pytest
 from scipy.stats import wilcoxon
 
 import jaxopt_ima as ima
-from jaxopt_ima.comparison_report import table, write_comparison
 from jaxopt_ima.indicators import gap, hypervolume
-from jaxopt_ima.references import checked_references
+from jaxopt_ima.study.references import checked_references
+from jaxopt_ima.study.report import table, write_comparison
 from jaxsweep.errors import InputError
 
 SMALL = {"population_size": 8, "generations": 12}

@@ -11,9 +11,10 @@ import pytest
 from scipy import stats
 
 import jaxopt_ima as ima
-from jaxopt_ima.algorithms import agents, genes, settling, survival
 from jaxopt_ima.algorithms.archive import empty_archive, offer
 from jaxopt_ima.algorithms.draws import Draws
+from jaxopt_ima.algorithms.evolutionary import agents, generation, genes, settling, survival, variation
+from jaxopt_ima.arrays import order_by
 from jaxopt_ima.checker import evaluate
 from jaxopt_ima.evaluation import Scores
 from jaxopt_ima.level import task_level
@@ -123,6 +124,22 @@ def test_a_large_population_survives_in_groups():
     np.testing.assert_array_equal(best, np.transpose(expected).ravel()[:23])
 
 
+@pytest.mark.parametrize("count", [50, 600])
+def test_both_ways_to_order_equal_lexsort(count):
+    keys = np.random.default_rng(0).integers(0, 5, (2, count))
+    np.testing.assert_array_equal(jax.jit(order_by)(list(keys)), np.lexsort(keys[::-1]))
+
+
+def test_a_population_scored_in_pieces_scores_the_same(monkeypatch):
+    problem = ima.partition_problem(ima.example())
+    population = np.random.default_rng(0).integers(0, 2**16, (7, 50)).astype(np.uint16)
+    whole = jax.jit(lambda: generation.scores_of(problem, population))()
+    monkeypatch.setattr(generation, "GENES_AT_ONCE", 7 * 20)
+    jax.tree.map(
+        np.testing.assert_array_equal, jax.jit(lambda: generation.scores_of(problem, population))(), whole
+    )
+
+
 def test_chaotic_genes_follow_the_logistic_map_and_never_stick():
     noise = np.random.default_rng(0).integers(0, 2**16, (2000, 50)).astype(np.uint16)
     noise[-1, :4] = [0, 2**14, 2**15, 3 * 2**14]  # these would end on 0 or on the fixed point 3/4
@@ -135,7 +152,7 @@ def test_chaotic_genes_follow_the_logistic_map_and_never_stick():
 
 def test_donors_are_distinct_and_uniform():
     own = np.arange(6000, dtype=np.int32) % 5
-    donors = drawn(lambda draws: genes.distinct_others(draws, own, 5))
+    donors = drawn(lambda draws: variation.distinct_others(draws, own, 5))
     rows, counts = np.unique(np.vstack([own, donors]).T, axis=0, return_counts=True)
     assert all(len(set(row)) == 4 and max(row) < 5 for row in rows)
     assert len(rows) == 120
@@ -146,7 +163,7 @@ def test_differential_is_rand_1_bin():
     draw = np.random.default_rng(0)
     parents, donors = draw.integers(0, 2**16, (20, 600)), draw.integers(0, 600, (3, 600))
     rates = np.repeat([0, 0.3, 1], 200).astype(np.float32)
-    children = drawn(genes.differential, parents.astype(np.uint16), donors, 0.75, rates)
+    children = drawn(variation.differential, parents.astype(np.uint16), donors, 0.75, rates)
     mutants = np.floor(parents[:, donors[0]] + 0.75 * (parents[:, donors[1]] - parents[:, donors[2]])) % 2**16
     assert ((children == mutants) | (children == parents)).all()
     crossed = (children == mutants).mean(0).reshape(3, 200).mean(1)
@@ -156,7 +173,7 @@ def test_differential_is_rand_1_bin():
 def test_a_child_that_repeats_its_parent_mutates_by_a_move_or_a_swap():
     problem = ima.task_problem(ima.example())
     parents = np.random.default_rng(0).integers(0, 2**16, (18, 500)).astype(np.uint16)
-    children = drawn(genes.mutate, problem, parents, [parents], 0.0)
+    children = drawn(variation.mutate, problem, parents, [parents], 0.0)
     before, after = parents.astype(int) * 7 >> 16, children.astype(int) * 7 >> 16
     changed = (before != after).sum(0)
     assert set(changed) == {1, 2}

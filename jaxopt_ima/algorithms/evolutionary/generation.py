@@ -5,15 +5,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxopt_ima.algorithms.archive import Archive, empty_archive, offer, to_front
 from jaxopt_ima.algorithms.base import Algorithm, Front
 from jaxopt_ima.algorithms.draws import Draws, new_seed
-from jaxopt_ima.algorithms.genes import GENE, decode, limit_moves, uniform_genes
+from jaxopt_ima.algorithms.evolutionary.genes import GENE, decode, limit_moves, uniform_genes
 from jaxopt_ima.arrays import take
 from jaxopt_ima.evaluation import Scores, constraint_count, evaluate
 from jaxopt_ima.problem import Problem
+from jaxsweep.devices import even_size
+
+GENES_AT_ONCE = 2**24
 
 
 class Population(NamedTuple):
@@ -80,17 +84,34 @@ class Evolutionary(Algorithm):
         draws = Draws(state.seed, state.generation)
         genes, memory = self.breed(draws, state, problem)
         genes = limit_moves(draws, problem, genes)
-        scores = evaluate(problem, decode(problem, genes))
+        scores = scores_of(problem, genes)
         population, memory = self.select(
             draws, state._replace(memory=memory), Population(genes, scores), problem
         )
-        return State(
+        following = State(
             state.seed, state.generation + 1, population, offer(state.archive, genes, scores), memory
         )
+        return jax.tree.map(lambda new, old: new.astype(old.dtype), following, state)  # for `jax_enable_x64`
 
     def front(self, state: State, problem: Problem) -> Front:
         archive = state.archive._replace(members=decode(problem, state.archive.members))
         return to_front(archive, problem, state.generation.astype(jnp.float32) * self.population_size)
+
+
+def scores_of(problem: Problem, genes: Array) -> Scores:
+    """Evaluation takes many times the genes' memory, so a vast population goes in pieces."""
+    size = genes.shape[1]
+    if genes.size <= GENES_AT_ONCE:
+        return evaluate(problem, decode(problem, genes))
+    piece = even_size(size, GENES_AT_ONCE // problem.items)
+    starts = np.minimum(np.arange(0, size, piece), size - piece)  # the last piece may overlap
+    pieces = jax.lax.map(
+        lambda start: scores_of(problem, jax.lax.dynamic_slice_in_dim(genes, start, piece, axis=1)), starts
+    )
+    overlap = len(starts) * piece - size
+    return jax.tree.map(
+        lambda values: jnp.concatenate([*values[:-1], values[-1, ..., overlap:]], axis=-1), pieces
+    )
 
 
 def random_at_first(draws: Draws, state: State, children: Array) -> Array:

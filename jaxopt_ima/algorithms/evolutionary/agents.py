@@ -51,16 +51,21 @@ def act(
     )
 
 
-def learn(agents: Agents, outcome: Array, learning_rate: ArrayLike, discount: ArrayLike) -> Agents:
-    """The Bellman update after the last action has led to the state `outcome` (P,)."""
-    reward = (outcome == CHILD_DOMINATES).astype(jnp.float32) - (outcome == PARENT_DOMINATES)
-    target = reward + product(discount, _row(agents.table, outcome).max(0))
+def outcome(better: Array, worse: Array) -> Array:
+    """The state that follows from whether the child dominates its parent, or is dominated."""
+    return jnp.where(better, CHILD_DOMINATES, jnp.where(worse, PARENT_DOMINATES, NEITHER))
+
+
+def learn(agents: Agents, state: Array, learning_rate: ArrayLike, discount: ArrayLike) -> Agents:
+    """The Bellman update after the last action has led to `state` (P,)."""
+    reward = (state == CHILD_DOMINATES).astype(jnp.float32) - (state == PARENT_DOMINATES)
+    target = reward + product(discount, _row(agents.table, state).max(0))
     three = jnp.arange(3)
     taken = (three[:, None, None] == agents.state[None, None]) & (
         three[None, :, None] == agents.action[None, None]
     )
     change = product(learning_rate, target[None, None] - agents.table)
-    return agents._replace(table=agents.table + jnp.where(taken, change, 0), state=outcome)
+    return agents._replace(table=agents.table + jnp.where(taken, change, 0), state=state)
 
 
 def _row(table: Array, state: Array) -> Array:

@@ -11,13 +11,14 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxopt_ima.algorithms import ALGORITHMS
+from jaxopt_ima.algorithms.base import Algorithm
 from jaxopt_ima.algorithms.msq_mode import MSQMODE
 from jaxopt_ima.budget import Budget, Spent
 from jaxopt_ima.checker import evaluate
 from jaxopt_ima.exact import MOST_WORK, exact_front, work
 from jaxopt_ima.indicators import REFERENCE, gap, hypervolume, non_dominated
 from jaxopt_ima.level import Level
-from jaxopt_ima.references import checked_references
+from jaxopt_ima.study.references import checked_references
 from jaxopt_ima.sweeping import LEVELS, sweep
 from jaxopt_ima.system import System
 from jaxsweep.errors import InputError
@@ -39,7 +40,6 @@ class Runs(NamedTuple):
     hypervolume: np.ndarray  # (runs,)
     gap: np.ndarray  # (runs,) infinite for a run with nothing feasible
     evaluations: float  # in a run, on average
-    seconds: float  # for a run, on average, with any compilation
     generations: np.ndarray  # (snapshots,)
     convergence: np.ndarray  # (runs, snapshots) the hypervolume at those generations
     p_value: float | None = None  # of Wilcoxon's signed-rank test against the first algorithm
@@ -78,8 +78,9 @@ class LevelComparison:
         names = "utilization", self.cost_name.replace("_", " ")
         ranges = [f"{name} {low:.6g} to {high:.6g}" for name, low, high in zip(names, self.best, self.worst)]
         return (
-            f"The hypervolume scales {' and '.join(ranges)} to [0, 1], with the reference point ({REFERENCE}, "
-            f"{REFERENCE}); a run with nothing feasible scores 0. The gap is the feasible runs' mean, to "
+            f"The hypervolume scales {' and '.join(ranges)} to [0, 1], with the reference point "
+            f"({REFERENCE}, {REFERENCE}); a run with nothing feasible scores 0. "
+            "The gap is the feasible runs' mean, to "
             f"{self.reference_source}. Wilcoxon's signed-rank test at {SIGNIFICANCE}: "
             f"{self.algorithms[0].algorithm} is better (+), worse (−) or no different (≈)."
         )
@@ -132,37 +133,56 @@ def compare(
             parts = [field for field in PARTS if getattr(method, field)]
             methods |= {f"{name} without {PARTS[field]}": method.replace(**{field: False}) for field in parts}
     result = sweep(key, system, methods, seeds=runs, levels=levels, snapshots=SNAPSHOTS, progress=progress)
-    rows, fronts = result.rows, [front["objectives"] for front in result.each("fronts")]
-    snapshots = list(result.each("snapshots"))
+    tables = zip(result.each("fronts"), result.each("snapshots"), result.rows["evaluations"])
+    found: dict[str, dict[str, list[_Run]]] = {}
+    for kind, name, (front, snapshots, evaluations) in zip(
+        result.rows["level"], result.rows["algorithm"], tables
+    ):
+        run = _Run(front["objectives"], snapshots, evaluations)
+        found.setdefault(str(kind), {}).setdefault(str(name), []).append(run)
+    return Comparison(
+        {
+            kind: _compared(LEVELS[kind](system), methods, by_method, references.get(kind))  # type: ignore[operator]
+            for kind, by_method in found.items()
+        }
+    )
 
-    compared = {}
-    for kind in dict.fromkeys(rows["level"].tolist()):
-        level, on_level = LEVELS[kind](system), rows["level"] == kind  # type: ignore[operator]
-        found = np.concatenate([fronts[row] for row in np.flatnonzero(on_level)])
-        front, source = _reference_front(level, references.get(kind), found)
-        everything = np.concatenate([found, front]) if len(front) else np.zeros((1, 2))
-        scale, scored = (everything.min(0), everything.max(0)), []
-        for name, method in methods.items():
-            own = np.flatnonzero(on_level & (rows["algorithm"] == name))
-            points, valid = _padded([fronts[row] for row in own])
-            generations = np.unique(
-                np.maximum(np.arange(1, SNAPSHOTS + 1) * method.generations // SNAPSHOTS, 1)
-            )
-            scored.append(
-                Runs(
-                    algorithm=name,
-                    fronts=[fronts[row] for row in own],
-                    hypervolume=hypervolume(points, valid, *scale),
-                    gap=gap(points, valid, front) if len(front) else np.full(runs, np.inf),
-                    evaluations=float(rows["evaluations"][own].mean()),
-                    seconds=float(rows["seconds"][own].mean()),
-                    generations=generations,
-                    convergence=np.array([_convergence(snapshots[row], generations, scale) for row in own]),
-                )
-            )
-        tested = [scored[0], *(_tested(scored[0], other) for other in scored[1:])]
-        compared[kind] = LevelComparison(kind, level.cost_name, *scale, front, source, tested)
-    return Comparison(compared)
+
+class _Run(NamedTuple):
+    front: np.ndarray
+    snapshots: Mapping[str, np.ndarray]
+    evaluations: int
+
+
+def _compared(
+    level: Level, methods: Mapping[str, Algorithm], found: Mapping[str, list[_Run]], given: np.ndarray | None
+) -> LevelComparison:
+    points = np.concatenate([run.front for runs in found.values() for run in runs])
+    reference, source = _reference_front(level, given, points)
+    everything = np.concatenate([points, reference]) if len(reference) else np.zeros((1, 2))
+    best, worst = everything.min(0), everything.max(0)
+
+    def scored(name: str, runs: list[_Run]) -> Runs:
+        fronts = [run.front for run in runs]
+        generations = np.arange(1, SNAPSHOTS + 1) * methods[name].generations // SNAPSHOTS
+        generations = np.unique(np.maximum(generations, 1))
+        histories = (
+            [run.snapshots["objectives"][run.snapshots["generation"] == each] for each in generations]
+            for run in runs
+        )
+        return Runs(
+            algorithm=name,
+            fronts=fronts,
+            hypervolume=hypervolume(*_padded(fronts), best, worst),
+            gap=gap(*_padded(fronts), reference) if len(reference) else np.full(len(runs), np.inf),
+            evaluations=float(np.mean([run.evaluations for run in runs])),
+            generations=generations,
+            convergence=np.array([hypervolume(*_padded(history), best, worst) for history in histories]),
+        )
+
+    first, *others = (scored(name, runs) for name, runs in found.items())
+    tested = [first, *(_tested(first, other) for other in others)]
+    return LevelComparison(level.kind, level.cost_name, best, worst, reference, source, tested)
 
 
 def _reference_front(level: Level, given: np.ndarray | None, found: np.ndarray) -> tuple[np.ndarray, str]:
@@ -185,11 +205,6 @@ def _padded(fronts: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     points = np.zeros((*valid.shape, 2))
     points[valid] = np.concatenate(fronts)
     return points, valid
-
-
-def _convergence(snapshots: Mapping[str, np.ndarray], generations: np.ndarray, scale: Any) -> np.ndarray:
-    fronts = [snapshots["objectives"][snapshots["generation"] == generation] for generation in generations]
-    return hypervolume(*_padded(fronts), *scale)
 
 
 def _tested(first: Runs, other: Runs) -> Runs:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxopt_ima.comparison import Comparison, LevelComparison
+from jaxopt_ima.study.comparison import Comparison, LevelComparison
 from jaxsweep.files import write_csv, write_json
 
 if TYPE_CHECKING:

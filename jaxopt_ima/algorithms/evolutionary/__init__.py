@@ -1,0 +1,1 @@
+"""The parts that MSQ-MODE and its four baselines are assembled from."""

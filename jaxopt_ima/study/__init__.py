@@ -1,0 +1,1 @@
+"""The paper's comparison of algorithms, for any system."""
