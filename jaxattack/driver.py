@@ -113,7 +113,7 @@ def require_fit(model: Any, method: Any) -> None:
         raise InputError(f"{name}'s parameters must be single numbers; `sweep` runs several values")
     if isinstance(model, BlackBox) and not isinstance(method, ScoreAttack):
         raise InputError(
-            f"{name} needs gradients, and {model.name or 'a BlackBox'} gives only scores: use PatchSearch or Square"
+            f"{name} needs gradients, and {model.name or 'a BlackBox'} gives only scores: try Square"
         )
 
 

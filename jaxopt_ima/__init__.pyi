@@ -7,7 +7,7 @@ from .algorithms.memetic import Memetic as Memetic
 from .algorithms.msq_mode import MSQMODE as MSQMODE
 from .algorithms.nsga2 import NSGA2 as NSGA2
 from .algorithms.pps import PPS as PPS
-from .checker import check as check
+from .design import check as check
 from .generator import generate as generate
 from .problem import Problem as Problem
 from .problem import partition_problem as partition_problem

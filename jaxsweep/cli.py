@@ -18,8 +18,8 @@ SetOption = Annotated[
 ]
 
 
-def run(package: str, name: str, summary: str) -> None:
-    """Run a command whose subcommands are the modules of `package` that define `command`.
+def application(package: str, summary: str) -> typer.Typer:
+    """A command whose subcommands are the modules of `package` that define `command`.
 
     Those modules import JAX inside `command`, so that help and errors in files come at once.
     """
@@ -34,8 +34,13 @@ def run(package: str, name: str, summary: str) -> None:
     for found in pkgutil.iter_modules(importlib.import_module(package).__path__):
         if command := getattr(importlib.import_module(f"{package}.{found.name}"), "command", None):
             app.command(found.name)(command)
+    return app
+
+
+def run(package: str, name: str, summary: str) -> None:
+    """Run the command, with bad input as exit status 2."""
     try:
-        app(prog_name=name)
+        application(package, summary)(prog_name=name)
     except InputError as error:
         _refuse(name, str(error))
     except OSError as error:

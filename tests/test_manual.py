@@ -6,6 +6,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from scripts import reference
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -27,3 +29,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#\s]+)(?:#[^)]*)?\)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "run python -m scripts.reference"
