@@ -55,7 +55,7 @@ def bracket(
     norm: float = 2,
     *,
     method: str | None = "auto",
-    steps: int = MinimumNorm.steps,
+    steps: int | None = None,
     queries: int = 1000,
     radii: Sequence[float] = (),
     batch_size: int | None = None,
@@ -80,7 +80,8 @@ def bracket(
     options: dict[str, Any] = {"batch_size": batch_size, "quantize": quantize, "progress": progress}
 
     if isinstance(model, BlackBox):
-        found.missing.append("A black box has no bounds and no gradients: nothing is certified.")
+        name = model.name or "The model"
+        found.missing.append(f"{name} gives only scores, no bounds and no gradients: nothing is certified.")
     else:
         _certify(found, model, images, labels, method, progress)
         result = attack(key, model, images, labels, search, floors=found.lower, **options)
@@ -125,8 +126,8 @@ def _certify(
             if each > _SLOW_IMAGE and (seconds := each * found.correct.sum()) > _SLOW_RUN:
                 inner = "interval"
                 found.missing.append(
-                    f"Full CROWN would take about {seconds / 60:,.0f} minutes on two cores, so the hidden layers got "
-                    "interval bounds, which are far looser. The method crown (--method crown) runs it in full."
+                    f"Full CROWN would take about {seconds / 60:,.0f} minutes on two cores, so the hidden "
+                    "layers got interval bounds, which are far looser. --method crown runs it in full."
                 )
         certificate = certify(
             model, images, labels, found.norm, method=method, inner=inner, progress=progress

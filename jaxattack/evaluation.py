@@ -24,7 +24,7 @@ DEFAULT_EPSILONS = {
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """Accuracies are shares of all the images. The true robust accuracy lies between certified and attacked."""
+    """Accuracies are shares of all the images. The true one lies between certified and attacked."""
 
     model: Model | BlackBox
     images: np.ndarray

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from jaxattack.attacks.base import CROSSING, UNTARGETED
+from jaxattack.attacks.descent import COARSENESS
 from jaxattack.inputs import LEVELS, as_pixels
 from jaxattack.models.model import BlackBox, Model
 from jaxattack.recheck import margins_of
@@ -39,7 +40,7 @@ def to_eight_bits(
     labels: np.ndarray,
     batch_size: int | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The least multiple of each example's change that is misclassified once rounded, and where there is one."""
+    """The least multiple of each example's change that is misclassified in 8 bits, and where one is."""
     scorer = scorer_for(model, images.shape[1:], batch_size)
     best, untargeted = np.array(images), np.full_like(labels, UNTARGETED)
     short, enough = np.zeros(len(images)), np.full(len(images), np.inf)
@@ -49,7 +50,7 @@ def to_eight_bits(
         moved = images + scale.astype(np.float32)[:, None, None, None] * (examples - images)
         rounded = as_pixels(to_bytes(moved))
         logits = scorer.clean_logits(rounded)
-        won = margins_of(logits, labels, untargeted) < -CROSSING - 1e-5 * np.abs(logits).max(1)
+        won = margins_of(logits, labels, untargeted) < -CROSSING - COARSENESS * np.abs(logits).max(1)
         best[won], enough[won], short[~won] = rounded[won], scale[won], scale[~won]
     return best, np.isfinite(enough)
 
@@ -61,22 +62,27 @@ def save_examples(
     labels: np.ndarray,
     chosen: np.ndarray,
     targets: Any = None,
+    predicted: np.ndarray | None = None,
 ) -> dict[int, tuple[str, int]]:
     """Save the `chosen` (a mask) examples as INDEX_LABEL_as_CLASS.png; give each one's file name and class.
 
     Each file is decoded and classified alone first, and is left out unless it is still adversarial.
-    Files so named that an earlier run left in `folder` are removed, since this model may classify them rightly.
+    `predicted` spares a black box those calls: it gives classes already confirmed on these very 8-bit images.
+    Files so named that an earlier run left in `folder` are removed: this model may classify them rightly.
     """
     folder, saved = Path(folder), {}
     scorer = scorer_for(model, examples.shape[1:], batch_size=1)
     wanted = None if targets is None else np.broadcast_to(targets, len(examples))
-    for row in map(int, np.flatnonzero(chosen)):
+    for row in map(int, np.flatnonzero(chosen) if examples.shape[-1] in PNG_CHANNELS else []):
         png = to_png(examples[row])
-        decoded = np.asarray(Image.open(io.BytesIO(png))).reshape(1, *examples.shape[1:])
-        logits = scorer.logits(as_pixels(decoded), np.arange(1))[0]
-        predicted = int(logits.argmax())
-        if logits[predicted] > logits[labels[row]] and (wanted is None or predicted == wanted[row]):
-            saved[row] = f"{row:05d}_{labels[row]}_as_{predicted}.png", predicted
+        if predicted is None:
+            decoded = np.asarray(Image.open(io.BytesIO(png))).reshape(1, *examples.shape[1:])
+            logits = scorer.logits(as_pixels(decoded), np.arange(1))[0]
+            taken_for = int(logits.argmax() if logits.max() > logits[labels[row]] else labels[row])
+        else:
+            taken_for = int(predicted[row])
+        if taken_for != labels[row] and (wanted is None or taken_for == wanted[row]):
+            saved[row] = f"{row:05d}_{labels[row]}_as_{taken_for}.png", taken_for
             with atomic(folder / saved[row][0]) as file:
                 file.write(png)
     current = {name for name, _ in saved.values()}

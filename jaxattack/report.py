@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from jaxattack.evaluation import Evaluation
-from jaxattack.examples import PNG_CHANNELS, save_examples, to_eight_bits, to_png
+from jaxattack.examples import save_examples, to_eight_bits, to_png
 from jaxattack.metrics import norm_name
 from jaxsweep.files import StrPath, write_csv, write_json
 from jaxsweep.pages import figure_uri, new_figure, png_uri, write_page
@@ -51,9 +51,9 @@ def write_evaluation(folder: StrPath, evaluation: Evaluation) -> None:
 
 
 def _write_examples(folder: Path, evaluation: Evaluation) -> dict[int, tuple[str, int, float]]:
-    """Each saved example's path, class and distance. Rounding is a step of its own, so it changes no figure."""
+    """Each saved example's path, class and distance. Rounding comes last, so it changes no figure."""
     found, images, labels = evaluation.bracket, evaluation.images, evaluation.labels
-    rounded, kept = found.adversarial.copy(), found.success & (images.shape[-1] in PNG_CHANNELS)
+    rounded, kept = found.adversarial.copy(), found.success
     if (rows := np.flatnonzero(kept)).size:
         rounded[rows], kept[rows] = to_eight_bits(evaluation.model, images[rows], rounded[rows], labels[rows])
     distances = np.linalg.norm((rounded - images).reshape(len(images), -1), found.norm, axis=1)

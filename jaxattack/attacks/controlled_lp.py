@@ -17,6 +17,7 @@ from jaxsweep.errors import InputError
 from jaxsweep.pytree import static, traced
 
 _DEFAULT_RADIUS = 1.0
+_STRIDE = 0.5  # of the radius, on the sphere; it falls to nothing at the last step
 
 
 class ControlledLp(WalkingAttack):
@@ -33,10 +34,9 @@ class ControlledLp(WalkingAttack):
     norm: float = static(2, choices=NORMS)
     alpha: float = traced(0.0, low=0)
     steps: int = traced(50, low=1)
-    growth: int = traced(2, low=1)
+    growth: int = traced(3, low=1)
     rivals: int = traced(9, low=1)
     direction: str = static("margin", choices=("margin", "bound"))
-    s1: float = traced(0.5)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,7 +76,7 @@ class ControlledLp(WalkingAttack):
         first = jnp.where((goal.floor > 0) & (growth > 1), jnp.minimum(goal.floor, radius), radius / growth)
         share = (radius - first) / jnp.maximum(growth - 1, 1)  # Algorithm 1, lines 4 and 9
         left = jnp.minimum((self.steps - state.steps) / jnp.maximum(self.steps - walking_from, 1), 1)
-        stride = jnp.where(growing, jnp.where(fresh, first, share), self.s1 * radius * left)
+        stride = jnp.where(growing, jnp.where(fresh, first, share), _STRIDE * radius * left)
         change = state.change + stride * heading(unblocked(pixels, state.change, pull), self.norm)
 
         ended, last = on_trial & ~growing, state.steps + 1 == walking_from

@@ -12,6 +12,9 @@ from jaxattack.attacks.base import CROSSING, UNTARGETED, Found, Goal, GradientAt
 from jaxattack.attacks.geometry import Size, onto_grid
 from jaxattack.models.model import Model
 
+COARSENESS = 1e-5
+"""The share of the largest logit by which a closest example goes past `CROSSING`, since rounding grows too."""
+
 
 def look(model: Model, image: Array, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
     """One query: the logits at `image`, and the flat direction in which `loss(logits)` falls fastest."""

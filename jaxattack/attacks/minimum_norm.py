@@ -5,13 +5,14 @@ radius: each step solves for the radius at which the linearised margin is zero, 
 converges so quickly that most of the budget is free for finding the nearest class.
 """
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxattack.attacks.base import CROSSING, Found, Goal, GradientAttack, Limits
-from jaxattack.attacks.descent import Rivals, changed
+from jaxattack.attacks.descent import COARSENESS, Rivals, changed
 from jaxattack.attacks.geometry import DUAL, heading, into_box, nearest_on_grid, onto_plane, unblocked
 from jaxattack.metrics import NORMS, length
 from jaxattack.models.model import Model
@@ -19,6 +20,27 @@ from jaxsweep.pytree import static, traced
 
 _TINY = 1e-20
 _MET = 1e-3  # an example this little beyond the certified radius ends the search
+_HOPELESS = 1.8  # the trials stop at a class this many times as far as the nearest
+_MOMENTUM = 0.6
+_OVERTIME = 16  # further steps for an image that has no example yet
+
+
+class _Tuning(NamedTuple):
+    """Strides are shares of the distance to the boundary."""
+
+    steps: int
+    trial: int  # steps for each class
+    trial_stride: float
+    first_stride: float  # of the walk
+    last_stride: float
+
+
+# L1 takes short strides: a change that is thinned out slowly ends on better pixels.
+_TUNINGS = {
+    1: _Tuning(150, 10, 0.04, 0.2, 0.005),
+    2: _Tuning(40, 4, 0.3, 1.0, 0.03),
+    math.inf: _Tuning(80, 4, 0.3, 1.5, 0.03),
+}
 
 
 class _Ray(NamedTuple):
@@ -38,33 +60,35 @@ class _Ray(NamedTuple):
 
 
 class _Search(NamedTuple):
-    change: Array  # flat, like `point` and `best`
+    change: Array  # flat, like the next three
+    drift: Array  # a fading sum of the walk's gradients
     point: Array  # the change that the model sees next
-    rivals: Rivals
-    ray: _Ray
     best: Array  # the least change known to succeed
     distance: Array  # its length, or infinity
+    rivals: Rivals
+    walking_from: Array  # the step at which the trials end
+    ray: _Ray
     steps: Array
     done: Array
     had_gradient: Array
 
 
 class MinimumNorm(GradientAttack):
-    """The closest example that `steps` gradients find, after a short trial of up to `rivals` classes.
+    """The closest example that `steps` gradients find: by default 150 in L1, 40 in L2 and 80 in L∞.
 
-    With `certified` it first computes the certified radius: no step aims below it, and an example that meets
-    it ends the search. A new `norm` or `certified` compiles again.
+    Up to `rivals` classes get a short trial from the clean image, then the search walks along the nearest
+    one's boundary, and it closes by scaling its change until that just succeeds. An image that has no example
+    by then gets up to 16 more steps.
+
+    With `certified` the certified radius is computed first, unless `attack` is given `floors`: strides are
+    never taken from a smaller distance, and an example that meets it ends the search.
+    A new `norm` or `certified` compiles again.
     """
 
     norm: float = static(2, choices=NORMS)
-    steps: int = traced(50, low=4)
+    steps: int | None = traced(None, low=4)
     rivals: int = traced(9, low=1)
     certified: bool = static(False)
-    trial: int = traced(2)
-    s0: float = traced(0.5)
-    s1: float = traced(0.5)
-    s2: float = traced(0.02)
-    pw: float = traced(1.0)
 
     @property
     def floor_norm(self) -> float | None:
@@ -75,49 +99,62 @@ class MinimumNorm(GradientAttack):
 
     def init(self, key: Array, model: Model, goal: Goal) -> _Search:
         none, far, no = jnp.zeros(goal.image.size, jnp.float32), jnp.float32(jnp.inf), jnp.bool(False)
-        ray = _Ray(jnp.float32(1), jnp.float32(0), far)
-        return _Search(none, none, Rivals.start(model, goal), ray, none, far, jnp.int32(0), no, no)
+        rivals, ray = Rivals.start(model, goal), _Ray(jnp.float32(1), jnp.float32(0), far)
+        trial, closing_from, _ = self._schedule(goal)
+        trials = rivals.trials(goal, jnp.minimum(self.rivals, 2 * closing_from // (3 * trial)))
+        return _Search(
+            none, none, none, none, far, rivals, jnp.int32(trials * trial), ray, jnp.int32(0), no, no
+        )
 
     def step(self, state: _Search, model: Model, goal: Goal) -> _Search:
-        # Three phases: trials from the clean image, a walk along the best one's boundary, and the closing.
-        closing_from = self.steps - jnp.minimum(10 if goal.quantize else 3, self.steps // 2)
-        trials = state.rivals.trials(goal, jnp.minimum(self.rivals, 2 * closing_from // (3 * self.trial)))
-        walking_from = trials * self.trial
-        on_trial, closing = state.steps < walking_from, state.steps >= closing_from
-        pixels, fresh = goal.image.ravel(), on_trial & (state.steps % self.trial == 0)
+        trial, closing_from, most = self._schedule(goal)
+        on_trial, closing = state.steps < state.walking_from, state.steps >= closing_from
+        pixels, steps = goal.image.ravel(), state.steps + 1
         image = (pixels + state.point).reshape(goal.image.shape)
-        rivals, logits, direction = state.rivals.look(model, goal, image, fresh)
+        rivals, logits, direction = state.rivals.look(
+            model, goal, image, on_trial & (state.steps % trial == 0)
+        )
 
-        crossing = CROSSING + 1e-5 * jnp.abs(logits).max()  # large logits round more coarsely
+        crossing = CROSSING + COARSENESS * jnp.abs(logits).max()
         won, distance = goal.margin(logits) < -crossing, length(state.point, self.norm)
         closer = won & (distance < state.distance) & (closing | (not goal.quantize))
+        distance = jnp.where(closer, distance, state.distance)
         excess = jnp.nan_to_num(rivals.margin(goal, logits) + 1.5 * crossing)
 
-        progress = jnp.clip(
-            (state.steps - walking_from) / jnp.maximum(closing_from - walking_from - 1, 1), 0, 1
-        )
-        stride = jnp.where(on_trial, self.s0, self.s1 * (self.s2 / self.s1) ** (progress**self.pw))
-        change, estimate = self._slide(goal, state.change, direction, excess, stride)
-        ended, last = on_trial & ((state.steps + 1) % self.trial == 0), state.steps + 1 == walking_from
+        drift = direction + _MOMENTUM * state.drift
+        stride = self._stride(state, closing_from)
+        change, estimate = self._slide(goal, state.change, direction, drift, excess, stride)
+        ended = on_trial & (steps % trial == 0)
+        last = ended & ((steps == state.walking_from) | (estimate > _HOPELESS * rivals.score))
         rivals = rivals.closed(ended, last, estimate, change)
-        change = jnp.where(closing, state.change, jnp.where(last, rivals.change, jnp.where(ended, 0, change)))
+        change = jnp.where(last, rivals.change, jnp.where(ended, 0, change))
 
-        slope = jnp.sum(direction * unblocked(pixels, state.ray.scale * state.change, state.change))
-        least = (0.01 if goal.quantize else 2e-4) * 2.0 ** jnp.maximum(state.steps - closing_from, 0)
-        ray = state.ray.narrowed(won, excess / jnp.maximum(slope, _TINY), least)
-        ray = _Ray(*(jnp.where(closing, new, old) for new, old in zip(ray, state.ray)))
+        # Scaling may never cross, as when every changed pixel is at a wall, so overtime slides further out.
+        overtime = steps >= most
+        ray, least = (
+            state.ray,
+            (0.01 if goal.quantize else 2e-4) * 2.0 ** jnp.clip(state.steps - closing_from, 0, 10),
+        )
+        slope = jnp.sum(direction * unblocked(pixels, ray.scale * state.change, state.change))
+        narrowed = ray.narrowed(won, excess / jnp.maximum(slope, _TINY), least)
+        ray = _Ray(*(jnp.where(closing, new, old) for new, old in zip(narrowed, ray)))
+        change = jnp.where(closing & ~overtime, state.change, change)
         point = into_box(pixels, ray.scale * change)
         if goal.quantize:
-            point = jnp.where(state.steps + 1 >= closing_from, nearest_on_grid(pixels, point), point)
+            point = jnp.where(steps >= closing_from, nearest_on_grid(pixels, point), point)
         return _Search(
             change,
+            jnp.where(on_trial, 0, drift),
             point,
-            rivals,
-            ray,
             jnp.where(closer, state.point, state.best),
-            jnp.where(closer, distance, state.distance),
-            state.steps + 1,
-            (state.steps + 1 >= self.steps) | (closer & (distance <= (1 + _MET) * goal.floor)),
+            distance,
+            rivals,
+            jnp.where(last, steps, state.walking_from),
+            ray,
+            steps,
+            (overtime & jnp.isfinite(distance))
+            | (steps >= most + _OVERTIME)
+            | (distance <= (1 + _MET) * goal.floor),
             state.had_gradient | jnp.any(direction != 0),
         )
 
@@ -128,16 +165,32 @@ class MinimumNorm(GradientAttack):
         change = jnp.where(jnp.isfinite(state.distance), state.best, state.point)
         return Found(changed(goal, change), state.steps, state.had_gradient)
 
+    def _schedule(self, goal: Goal) -> tuple[Array, Array, Array]:
+        """The steps in a trial, the step at which the closing begins, and the steps in all."""
+        tuning = _TUNINGS[self.norm]
+        most = jnp.int32(tuning.steps if self.steps is None else self.steps)
+        closing = jnp.minimum(10 if goal.quantize else 3, most // 2)
+        return jnp.clip(most // 8, 2, tuning.trial), most - closing, most
+
+    def _stride(self, state: _Search, closing_from: Array) -> Array:
+        tuning, walked = _TUNINGS[self.norm], state.steps - state.walking_from
+        progress = jnp.minimum(walked / jnp.maximum(closing_from - state.walking_from - 1, 1), 1)
+        walking = tuning.first_stride * (tuning.last_stride / tuning.first_stride) ** progress**2
+        return jnp.where(walked < 0, tuning.trial_stride, walking)
+
     def _slide(
-        self, goal: Goal, change: Array, direction: Array, excess: Array, stride: Array
+        self, goal: Goal, change: Array, direction: Array, drift: Array, excess: Array, stride: Array
     ) -> tuple[Array, Array]:
         """Step past the linearised boundary and shrink back onto it. Also gives the distance to expect."""
         pixels = goal.image.ravel()
         free = unblocked(pixels, change, direction)
-        way, missing = heading(free, self.norm), jnp.maximum(excess, 0)
+        way, missing = heading(free, self.norm), jnp.where(jnp.any(free != 0), jnp.maximum(excess, 0), 0)
         reach = length(change, self.norm) + missing / jnp.maximum(length(free, DUAL[self.norm]), _TINY)
-        forward = missing / jnp.maximum(jnp.sum(free * way), _TINY) + stride * jnp.maximum(reach, goal.floor)
+        to_boundary = missing / jnp.maximum(jnp.sum(free * way), _TINY) * way
+        beyond = (
+            stride * jnp.maximum(reach, goal.floor) * heading(unblocked(pixels, change, drift), self.norm)
+        )
         gain = jnp.sum(direction * change) + excess
-        moved = onto_plane(pixels, change + forward * way, self.norm, direction, gain)
+        moved = onto_plane(pixels, change + to_boundary + beyond, self.norm, direction, gain)
         shortfall = jnp.maximum(gain / jnp.maximum(jnp.sum(direction * moved), _TINY), 1)
         return moved, length(moved, self.norm) * shortfall

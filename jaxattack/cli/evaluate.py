@@ -29,7 +29,9 @@ def command(
         Literal["auto", "crown", "ibp", "tight", "none"],
         typer.Option(help="How to certify. auto is crown, loosened where that would take too long."),
     ] = "auto",
-    steps: Annotated[int, typer.Option(min=4, help="Gradients for each image.")] = 50,
+    steps: Annotated[
+        int | None, typer.Option(min=4, help="Gradients an image; by default 40 in L2, more in others.")
+    ] = None,
     queries: Annotated[int, typer.Option(min=1, help="With no gradients: queries for each radius.")] = 1000,
     fail_under: Annotated[
         str | None,
@@ -48,7 +50,7 @@ def command(
     ] = None,
 ) -> None:
     """Bracket each image's distance to a misclassification, and report certified and attacked accuracy."""
-    order, epsilons, least = _norm(norm), _epsilons(epsilon), _share(fail_under)
+    order, epsilons, least = parse_norm(norm), parse_epsilons(epsilon), _share(fail_under)
     if out is not None and out.exists() and not out.is_dir():
         raise InputError(f"--out must be a folder, but {out} is a file")
     subject = inputs.open()
@@ -116,14 +118,14 @@ def _show(summary: dict[str, Any], norm: str) -> None:
         print(note)
 
 
-def _norm(text: str) -> float:
+def parse_norm(text: str) -> float:
     order = parse_value(text.lower().removeprefix("l"))
     if order not in (1, 2, math.inf) or order is True:
         raise InputError(f"--norm must be 1, 2 or inf, not {text!r}")
     return order if order == math.inf else int(order)
 
 
-def _epsilons(texts: list[str] | None) -> list[float] | None:
+def parse_epsilons(texts: list[str] | None) -> list[float] | None:
     values = [parse_value(part) for text in texts or [] for part in text.split(",")]
     for value in values:
         if isinstance(value, str | bool) or not 0 <= value < math.inf:

@@ -1,0 +1,73 @@
+"""The benchmarked models as PyTorch modules with the same weights, for the peers. They take (N, C, H, W)."""
+
+import numpy as np
+import onnx
+import torch
+from onnx import numpy_helper
+from torch import nn
+from torch.nn import functional
+
+from jaxattack.models.catalogue import find_card, find_weights
+from scripts.benchmarks.harness import SHARED
+
+RESNET = SHARED / "models" / "cifar10_resnet20.onnx"
+
+
+class MLP(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        card, weights = find_card(name), find_weights(name)
+        self.mean, self.deviation = torch.tensor(card.mean), torch.tensor(card.deviation)
+        hidden = sorted({key.rpartition("/")[0] for key in weights if "/dense" in key})
+        self.layers = nn.ModuleList()
+        for path in [*hidden, "params/head/logits"]:
+            layer = nn.Linear(*weights[f"{path}/kernel"].shape)
+            layer.load_state_dict(
+                {"weight": _tensor(weights[f"{path}/kernel"].T), "bias": _tensor(weights[f"{path}/bias"])}
+            )
+            self.layers.append(layer)
+
+    def forward(self, images):
+        values = ((images.permute(0, 2, 3, 1) - self.mean) / self.deviation).flatten(1)
+        for layer in self.layers[:-1]:
+            values = layer(values).relu_()
+        return self.layers[-1](values)
+
+
+class ResNet20(nn.Module):
+    """With batch normalisation folded into the convolutions, as in the ONNX file."""
+
+    def __init__(self):
+        super().__init__()
+        graph = onnx.load(RESNET).graph
+        arrays = {tensor.name: tensor for tensor in graph.initializer}
+        arrays |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+
+        def operands(kind):
+            nodes = [node for node in graph.node if node.op_type == kind]
+            return [
+                [_tensor(numpy_helper.to_array(arrays[name])) for name in node.input[1:]] for node in nodes
+            ]
+
+        [[self.mean]], [[self.deviation]] = operands("Sub"), operands("Div")
+        self.convolutions, [self.head] = operands("Conv"), operands("Gemm")
+        self.anchor = nn.Parameter(torch.zeros(1))  # torchattacks finds the device from a parameter
+
+    def forward(self, images):
+        maps = ((images - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
+        maps = functional.conv2d(maps, *self.convolutions[0], padding=1).relu_()
+        for first, second in zip(self.convolutions[1::2], self.convolutions[2::2]):
+            added = len(first[0]) - maps.shape[1]
+            inner = functional.conv2d(maps, *first, stride=2 if added else 1, padding=1).relu_()
+            if added:
+                maps = functional.pad(maps[:, :, ::2, ::2], (0, 0, 0, 0, added // 2, added // 2))
+            maps = (functional.conv2d(inner, *second, padding=1) + maps).relu_()
+        return functional.linear(maps.mean((2, 3)), *self.head)
+
+
+def twin(source):
+    return (ResNet20() if source == RESNET else MLP(source)).eval().requires_grad_(False)
+
+
+def _tensor(array):
+    return torch.tensor(np.ascontiguousarray(array))
