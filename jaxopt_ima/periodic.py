@@ -55,7 +55,7 @@ def demand_test(timing: Timing, largest: int) -> tuple[Any, int]:
     times = times[:, None]
     sure = times // every * window + np.maximum(times % every - (every - window), 0)
     supply = np.minimum(sure // step, 2**31 - 1).astype(np.int32)[where.reshape(points.shape)]
-    tables = (-(-wcet // step), period_class, releases, supply)
+    tables: Any = (-(-wcet // step), period_class, releases, supply)
     return DemandTest(*(table.astype(np.int32) for table in tables)), step
 
 

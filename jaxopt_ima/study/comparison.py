@@ -142,7 +142,7 @@ def compare(
         found.setdefault(str(kind), {}).setdefault(str(name), []).append(run)
     return Comparison(
         {
-            kind: _compared(LEVELS[kind](system), methods, by_method, references.get(kind))  # type: ignore[operator]
+            kind: _compared(LEVELS[kind](system), methods, by_method, references.get(kind))
             for kind, by_method in found.items()
         }
     )

@@ -132,7 +132,7 @@ def test_both_ways_to_order_equal_lexsort(count):
 
 def test_a_population_scored_in_pieces_scores_the_same(monkeypatch):
     problem = ima.partition_problem(ima.example())
-    population = np.random.default_rng(0).integers(0, 2**16, (7, 50)).astype(np.uint16)
+    population = jnp.array(np.random.default_rng(0).integers(0, 2**16, (7, 50)), jnp.uint16)
     whole = jax.jit(lambda: generation.scores_of(problem, population))()
     monkeypatch.setattr(generation, "GENES_AT_ONCE", 7 * 20)
     jax.tree.map(

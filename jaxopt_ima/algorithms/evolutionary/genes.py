@@ -48,7 +48,7 @@ def limit_moves(draws: Draws, problem: Problem, genes: Array) -> Array:
     return jnp.where((moves > 0) & (count > allowance), _gene_of(problem, slot), genes)
 
 
-def uniform_genes(draws: Draws, shape: tuple[int, int]) -> Array:
+def uniform_genes(draws: Draws, shape: tuple[int, ...]) -> Array:
     return draws.bits(shape).astype(GENE)
 
 
