@@ -29,7 +29,7 @@ class Geometry(NamedTuple):
     groups: int = 1
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+@jax.jit(static_argnums=2)
 def convolve(images: Array, kernel: Array, geometry: Geometry) -> Array:
     """Correlate (N, H, W, C) images with a (rows, columns, C / groups, outputs) kernel."""
     return _convolve(images, kernel, geometry)
@@ -65,7 +65,7 @@ def _dilated(length: int, dilation: int) -> int:
     return (length - 1) * dilation + 1
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _convolve(images: Array, kernel: Array, geometry: Geometry) -> Array:
     @jax.custom_batching.custom_vmap
     def on_cpu(images: Array, kernel: Array) -> Array:
@@ -137,4 +137,4 @@ def _backward(geometry: Geometry, residuals: Any, cotangent: Array) -> tuple[Arr
     return to_images, lax.platform_dependent(cpu=transposed(_fastest_on_cpu), default=transposed(_direct))
 
 
-convolve.defvjp(_forward, _backward, symbolic_zeros=True)
+_convolve.defvjp(_forward, _backward, symbolic_zeros=True)
