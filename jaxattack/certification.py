@@ -1,8 +1,12 @@
 """Certified radii and bounds on scores, for any number of images."""
 
+import contextlib
 import dataclasses
 import functools
+import math
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -18,8 +22,8 @@ from jaxattack.bounds.regions import Interval, Region
 from jaxattack.bounds.scores import bound_scores
 from jaxattack.inputs import as_images, as_labels, as_pixels
 from jaxattack.models.model import Model
-from jaxattack.scoring import ModelScorer
-from jaxsweep.devices import working_bytes
+from jaxattack.scoring import ModelScorer, scorer_for
+from jaxsweep.devices import round_up, working_bytes
 from jaxsweep.errors import InputError
 from jaxsweep.terminal import progress_bar
 
@@ -56,16 +60,19 @@ def certify(
     memory: int | None = None,
     batch_size: int | None = None,
     progress: bool = False,
+    interruptible: bool = False,
 ) -> Certificate:
     """The largest radius around each image in which `method` proves that the model keeps the label.
 
     `box=False` ignores that pixels lie in [0, 1]. `inner` picks how hidden layers are bounded, and `memory`
-    limits the working arrays, in bytes. A new model function, image shape or option compiles again.
+    limits the working arrays, in bytes. With `interruptible`, Ctrl-C returns what is done so far.
+    A new model function, image shape or option compiles again.
     """
     check(model, norm)
     options = Options(method, inner, memory)
     images = as_images(images, model.input_shape)
-    scorer = ModelScorer(model, images.shape[1:], _checked(batch_size), None)
+    scorer = scorer_for(model, images.shape[1:], batch_size)
+    assert isinstance(scorer, ModelScorer)
     plan = plan_for(scorer.model, images.shape[1:], options)
     logits = scorer.clean_logits(images)
     labels = as_labels(labels, len(images), logits.shape[1])
@@ -75,18 +82,30 @@ def certify(
     radius, evaluations = np.zeros(len(images), np.float32), np.zeros(len(images), np.int32)
     status = np.where(np.isfinite(logits).all(1), "misclassified", "not_finite")
     (rows,) = np.nonzero((logits.argmax(1) == labels) & np.isfinite(logits).all(1))
-    lanes = _lanes(plan, options, batch_size, len(rows))
-    size = lanes * int(np.clip(CALL_WORK // max(plan.work * lanes, 1), 1, LARGEST_CALL))
-    with progress_bar("Certifying", len(rows), unit="images", show=progress) as advance:
-        for start in range(0, len(rows), size):
-            batch = rows[start : start + size]
-            padded = np.resize(batch, size)
-            found = _prove_all(
-                scorer.model, images[padded], labels[padded], len(batch), norm, box, options, lanes
-            )
-            radius[batch], codes, evaluations[batch] = (part[: len(batch)] for part in jax.device_get(found))
-            status[batch] = np.array(list(STATUSES))[codes]
-            advance(len(batch))
+    status[rows] = "interrupted"
+    lanes, threads = _side_by_side(plan, options, len(rows), batch_size)
+    room = lanes * int(np.clip(CALL_WORK // max(plan.work * lanes, 1), 1, LARGEST_CALL))
+    calls = min(round_up(math.ceil(len(rows) / room), threads), len(rows))
+
+    def run(batch: np.ndarray) -> int:
+        padded = np.resize(batch, room)
+        proofs = _prove_all(
+            scorer.model, images[padded], labels[padded], len(batch), norm, box, options, lanes
+        )
+        radius[batch], codes, evaluations[batch] = (part[: len(batch)] for part in jax.device_get(proofs))
+        status[batch] = np.array(list(STATUSES))[codes]
+        return len(batch)
+
+    with (
+        contextlib.suppress(*[KeyboardInterrupt] * interruptible),
+        progress_bar("Certifying", len(rows), unit="images", show=progress) as advance,
+        ThreadPoolExecutor(threads) as pool,
+    ):
+        try:
+            for done in (pool.map if threads > 1 else map)(run, np.array_split(rows, calls) if calls else []):
+                advance(done)
+        finally:
+            pool.shutdown(cancel_futures=True)
     return Certificate(radius, status, evaluations, method, norm, plan.inner)
 
 
@@ -109,18 +128,16 @@ def _planned(model: Model, shape: tuple[int, ...], options: Options) -> _Planned
     return _Planned(make_plan(classifier_of(model, shape).network, options))
 
 
-def _checked(batch_size: int | None) -> int | None:
-    if batch_size is not None and (not isinstance(batch_size, int | np.integer) or batch_size < 1):
-        raise InputError(f"batch_size must be a whole number from 1, not {batch_size!r}")
-    return batch_size
+def _side_by_side(plan: Plan, options: Options, count: int, most: int | None = None) -> tuple[int, int]:
+    """How many of `count` images are bounded at once: under `vmap`, and on threads.
 
-
-def _lanes(plan: Plan, options: Options, batch_size: int | None, count: int) -> int:
-    """Images bounded side by side. A CPU is quickest with one, whose loops then stop when it is done."""
-    if jax.default_backend() == "cpu":
-        return 1
+    A CPU is quickest with one image to a core, whose loops then end as soon as that image is done.
+    """
     fitting = int(options.memory or working_bytes(None)) // (plan.rows * plan.row_bytes)
-    return max(min(fitting, batch_size or fitting, 1 << (count - 1).bit_length()), 1)
+    fitting = max(min(fitting, most or fitting), 1)
+    if jax.default_backend() == "cpu":
+        return 1, max(min(fitting, count, os.cpu_count() or 1), 1)
+    return min(fitting, 1 << (count - 1).bit_length()), 1
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
@@ -206,5 +223,5 @@ def _score_bounds(
 
 
 def _map(function: Callable[..., Interval], plan: Plan, options: Options, *arrays: Array) -> Interval:
-    lanes = _lanes(plan, options, None, len(arrays[0]))
+    lanes, _ = _side_by_side(plan, options, len(arrays[0]))
     return lax.map(lambda entries: function(*entries), arrays, batch_size=lanes if lanes > 1 else None)

@@ -167,15 +167,14 @@ def find_logits(scores: Value) -> tuple[str, Value]:
     """What made the scores ("softmax", "log_softmax", "sigmoid" or "") and the value that went in."""
     rows = scores.shape[0] if scores.shape else 1
     if np.prod(scores.shape) == rows:
-        logit = sigmoid_argument(_source(scores))
-        return ("sigmoid", logit) if logit else ("", scores)
+        last = sigmoid_exponent(_source(scores)) or _source(scores)
+        made_by = "logistic" if last is _source(scores) else "neg"
+        return ("sigmoid", last.operands[0]) if last.made_by == made_by else ("", scores)
     return _softmax(scores, rows) or ("", scores)
 
 
-def sigmoid_argument(value: Value) -> Value | None:
-    """z, if the value is `logistic(z)` or `1 / (1 + exp(-z))`."""
-    if value.made_by == "logistic":
-        return value.operands[0]
+def sigmoid_exponent(value: Value) -> Value | None:
+    """w, if the value is `1 / (1 + exp(w))`."""
     if value.made_by == "div" and value.operands[0].literal() == 1:
         total = value.operands[1]
     elif value.source and value.made_by == "integer_pow" and value.source.params["y"] == -1:
@@ -183,9 +182,8 @@ def sigmoid_argument(value: Value) -> Value | None:
     else:
         return None
     for one, power in (total.operands, total.operands[::-1]) if total.made_by == "add" else ():
-        if one.literal() == 1 and power.made_by == "exp" and power.operands[0].made_by == "neg":
-            logit = power.operands[0].operands[0]
-            return logit if logit.shape == value.shape else None
+        if one.literal() == 1 and power.made_by == "exp" and power.shape == value.shape:
+            return power.operands[0]
     return None
 
 

@@ -58,9 +58,10 @@ class Activation(Node):
 
     def pull(self, coefficients: Array, lines: Relaxation) -> tuple[Array, Array]:
         """Coefficients on the input and an offset that bound coefficients · Δy from below."""
-        rising = coefficients > 0
-        offset = jnp.sum(coefficients * jnp.where(rising, lines.lower_offset, lines.upper_offset))
-        return coefficients * jnp.where(rising, lines.lower_slope, lines.upper_slope), offset
+        # Products, since XLA's CPU code for a choice between two broadcast arrays is not vectorised.
+        positive, negative = jnp.maximum(coefficients, 0), jnp.minimum(coefficients, 0)
+        offset = jnp.sum(positive * lines.lower_offset + negative * lines.upper_offset)
+        return positive * lines.lower_slope + negative * lines.upper_slope, offset
 
 
 class Relu(Activation):

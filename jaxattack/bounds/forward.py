@@ -140,8 +140,11 @@ class Tangent:
             rests[node] = node.push(abs(slope), rests[source]) + own
         return bounds, errors
 
-    def sweep(self, middle: Array, radii: Layers, scales: Array) -> list[Interval]:
-        """Bounds (scales, *shape) for each activation, with the input's part grown by each of `scales`."""
+    def sweep(self, middle: Array, radii: Layers, scales: Array, useless: Array | float) -> list[Interval]:
+        """Bounds (scales, *shape) for each activation, with the input's part grown by each of `scales`.
+
+        No more work goes to a scale once its bounds are as wide as the input's part alone at scale `useless`.
+        """
         activations, rows, costs = self.network.activations, self.plan.rows, self.costs()
         length = round_up(max(node.size for node in activations), rows)
         middles = jax.vmap(lambda scale: scale * middle)(scales)
@@ -156,6 +159,8 @@ class Tangent:
             widths = lax.switch(number, [functools.partial(widths_of, error) for error in errors])
             # Follow the unstable neurons of the largest scale that half of the remaining budget covers.
             affordable = (widths != 0).sum(1) * costs[number] <= state.budget / 2
+            growth = jnp.stack([now.sum(1) / first.sum() for now, first in zip(state.radii, radii)])[number]
+            affordable &= ~(growth > useless)
             wanted = ((widths != 0) & affordable[:, None]).any(0) & (number < len(activations) - 1)
             order, _, count = compact(wanted, length)
 
@@ -166,11 +171,11 @@ class Tangent:
                     number, indices, lambda total, changes: total + weights @ abs(changes), radii
                 )
 
-            radii = self.plan.repeat(-(-count // rows), length // rows, chunk, state.radii)
+            grown = self.plan.repeat(-(-count // rows), length // rows, chunk, state.radii)
             followed = [
                 jnp.where(number == i, wanted[: len(old)], old) for i, old in enumerate(state.followed)
             ]
-            return Sweep(radii, followed, state.budget - count * costs[number], bounds), None
+            return Sweep(grown, followed, state.budget - count * costs[number], bounds), None
 
         blank = [jnp.zeros((len(scales), *node.parents[0].shape), middle.dtype) for node in activations]
         start = Sweep(
@@ -192,7 +197,7 @@ class Sweep(NamedTuple):
 def bounds_over(network: Network, centre: Values, region: Region, plan: Plan) -> list[Interval]:
     """Bounds on the change of each activation's input."""
     tangent = Tangent.at(network, centre, plan)
-    bounds = tangent.sweep(*tangent.from_input(region), jnp.ones(1, region.epsilon.dtype))
+    bounds = tangent.sweep(*tangent.from_input(region), jnp.ones(1, region.epsilon.dtype), math.inf)
     return jax.tree.map(lambda array: array[0], bounds)
 
 
@@ -222,7 +227,8 @@ class Ladder(NamedTuple):
         _, top = lax.fori_loop(0, 8, halve, (region.epsilon * 1e-6, region.epsilon))
         scales = top * RATIO ** jnp.arange(1.0 - RUNGS, 1.0)
         bounds = jax.tree.map(
-            lambda a: jnp.concatenate([jnp.zeros_like(a[:1]), a]), tangent.sweep(middle, radii, scales)
+            lambda a: jnp.concatenate([jnp.zeros_like(a[:1]), a]),
+            tangent.sweep(middle, radii, scales, 2 * region.epsilon),
         )
         return cls(jnp.pad(scales, (1, 0)), bounds, all(node.convex for node in network.activations))
 

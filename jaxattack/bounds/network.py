@@ -14,7 +14,7 @@ from jaxattack.bounds import piecewise
 from jaxattack.bounds.activations import Activation, Curve, Maximum, Relu, sigmoid_touching, tanh_touching
 from jaxattack.bounds.linear import Linear, Scale, linear_node
 from jaxattack.bounds.nodes import Node, UnsupportedOperation, Values
-from jaxattack.graph import Graph, Operation, Value, sigmoid_argument
+from jaxattack.graph import Graph, Operation, Value, sigmoid_exponent
 
 Rule = tuple[tuple[Value, ...], Callable[..., Node]]  # the values it needs, and a node from their nodes
 
@@ -96,8 +96,10 @@ def _rule(value: Value, order: dict[Value, int], constants: dict[Value, Any]) ->
     operation = value.source
     assert operation is not None
     name, varying = operation.name, tuple(operand for operand in operation.inputs if operand.varies)
-    if logit := sigmoid_argument(value):
-        return (logit,), lambda node: Curve((node,), node.shape, lax.logistic, touching=sigmoid_touching)
+    if exponent := sigmoid_exponent(value):
+        return (exponent,), lambda node: _sigmoid(_negated(node))
+    if name == "logistic":
+        return varying, _sigmoid
     if name == "tanh":
         return varying, lambda node: Curve((node,), node.shape, lax.tanh, touching=tanh_touching)
     if name in ("reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"):
@@ -115,7 +117,15 @@ def _rule(value: Value, order: dict[Value, int], constants: dict[Value, Any]) ->
     def refuse(*_: Node) -> Node:  # only once the operands are built, which may name a better cause
         raise UnsupportedOperation(name, "of several values that depend on the input")
 
-    return varying, refuse
+    return tuple(operand for operand in varying if operand.dtype != bool), refuse
+
+
+def _sigmoid(node: Node) -> Node:
+    return Curve((node,), node.shape, lax.logistic, touching=sigmoid_touching)
+
+
+def _negated(node: Node) -> Node:
+    return Scale(node, node.shape, jnp.negative, -1)
 
 
 def _pair(parents: tuple[Node, ...], shape: tuple[int, ...]) -> Node:
@@ -128,9 +138,7 @@ def _pair(parents: tuple[Node, ...], shape: tuple[int, ...]) -> Node:
 def _extreme(name: str, parent: Node, shape: tuple[int, ...], windows: Callable[[Array], Array]) -> Node:
     if name.endswith("max"):
         return Maximum(parent, shape, windows)
-    return Scale(
-        Maximum(Scale(parent, parent.shape, jnp.negative, -1), shape, windows), shape, jnp.negative, -1
-    )
+    return _negated(Maximum(_negated(parent), shape, windows))
 
 
 def _windows(operation: Operation) -> Callable[[Array], Array]:

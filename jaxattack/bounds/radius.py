@@ -29,6 +29,7 @@ STATUSES = {
     "misclassified": "The clean image is not given its label, so the radius is 0.",
     "tie": "The label leads by no more than rounding could undo, so the radius is 0.",
     "not_finite": "The model's scores for the clean image are NaN or infinite, so the radius is 0.",
+    "interrupted": "The run was stopped before this image, so the radius is 0.",
 }
 FIRST_GUESS = 0.5  # of the first-order distance to the boundary
 LOOSE_SHARE = 0.1  # of the same
@@ -119,7 +120,7 @@ def prove(classifier: Classifier, plan: Plan, image: Array, label: Array, norm: 
         ladder = Ladder.up_to(problem.network, problem.centre, region.replace(epsilon=distance), plan)
         guess = jnp.minimum(guess, ladder.radii[-1] / 2)
     margins = Margins(problem, rows, leads, region, ladder)
-    radius, count, _ = largest_radius(
+    radius, count = largest_radius(
         margins.shares, problem.nothing_known(), jnp.where(clear, guess, 0), linear, limit
     )
     if plan.method == "tight" and problem.network.activations:
@@ -168,6 +169,6 @@ def _tightened(margins: Margins, proved: Array, linear: Array, limit: Array) -> 
 
     shares = functools.partial(margins.shares, tighten=tighten)
     guess = jnp.where(proved > 0, radius, 0)
-    radius, count, _ = largest_radius(shares, problem.known(enclosure), guess, linear, ceiling)
+    radius, count = largest_radius(shares, problem.known(enclosure), guess, linear, ceiling)
     jax.debug.print("final {}", radius / proved) if DEBUG else None
     return jnp.maximum(radius, proved), count + ROUNDS + 1

@@ -1,4 +1,8 @@
-"""Find the largest radius that a bound proves, from few evaluations of it."""
+"""Find the largest radius that a bound proves, from few evaluations of it.
+
+The share of a margin that a bound gives up is close to `linear · radius + excess · radiusᵖ`. The search fits
+that to its last two points and tries the root; if that stops paying, it bisects.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,17 +13,21 @@ from jax import Array, lax
 TOLERANCE = 2e-3  # how far below the largest provable radius the search may end
 SMALLEST = 1e-30
 MOST_BOUNDS = 48
+USUAL_POWER = 2.6
+DEBUG = False
+
+
+class Point(NamedTuple):
+    radius: Array  # its logarithm, as of every radius here
+    shares: Array
 
 
 class Search(NamedTuple):
-    """Radii, and the shares of each margin that the bound gives up there, all as logarithms."""
-
     proved: Array
     failed: Array
-    radius: Array  # the latest tried
-    shares: Array
-    trial: Array  # the next to try
-    stride: Array  # the length of the step before the latest
+    latest: Point
+    trial: Array  # the radius to try next
+    stride: Array  # the length of the step to the latest point
     count: Array
     done: Array
     carried: Any
@@ -31,43 +39,65 @@ def largest_radius(
     guess: Array,
     linear: Array,
     limit: Array,
-) -> tuple[Array, Array, Any]:
-    """The largest radius up to `limit` at which all shares are below 1, or 0; the evaluations; `carried`.
+) -> tuple[Array, Array]:
+    """The largest radius up to `limit` at which all shares are below 1, or 0; and the evaluations it took.
 
-    `shares_at(radius, carried)` gives the share of each margin that may be lost within the radius. `linear`
-    is that share for a unit of radius, to first order. Against the radius, on logarithmic axes, a share is
-    nearly a line, so the secant method needs few steps. If `guess` is not above 0, nothing is evaluated.
+    `shares_at(radius, carried)` gives the share of each margin that may be lost within the radius, and what
+    the next call gets. `linear` is that share for a unit of radius, to first order. If `guess` is not above
+    0, nothing is evaluated.
     """
-    top, aim = jnp.log(limit), TOLERANCE / 4
+    top, bottom = jnp.log(limit), jnp.log(SMALLEST)
 
     def step(state: Search) -> Search:
-        radius = state.trial
-        shares, carried = shares_at(jnp.exp(radius), state.carried)
+        radius, first = state.trial, state.count == 0
+        shares, carried = shares_at(jnp.minimum(jnp.exp(radius), limit), state.carried)
         holds = jnp.all(shares < 1)
-        shares = jnp.log(jnp.clip(jnp.nan_to_num(shares, nan=1e30), 1e-30, 1e30))
         proved, failed = jnp.where(holds, radius, state.proved), jnp.where(holds, state.failed, radius)
-        moved = radius - state.radius
-        # With one point, the slope is guessed: 1 for the first-order part of a share, more for the rest.
-        excess = jnp.clip(1 - linear * jnp.exp(radius - shares), 0, 1)
-        slopes = jnp.where(state.count > 0, (shares - state.shares) / moved, 1 + 2 * excess)
-        distance = jnp.min(-shares / jnp.maximum(slopes, 0.05))
-        trial = radius + distance - aim
-        inside = (trial > proved) & (trial < failed) & (abs(distance) < 0.75 * state.stride)
-        growth = jnp.maximum(2 * abs(moved), TOLERANCE)
-        outward = jnp.where(holds, radius + growth, radius - growth)
+        point = Point(radius, jnp.clip(jnp.nan_to_num(shares, nan=1e30), 1e-30, 1e30))
+        if DEBUG:
+            __import__("jax").debug.print(
+                "{} r {:.6f} share {:.5f} rival {} lin {:.3f}",
+                state.count,
+                jnp.exp(radius),
+                (shares.max()),
+                shares.argmax(),
+                (linear * jnp.exp(radius)).max(),
+            )
+        distance, moved = _to_root(state.latest, point, linear, first), abs(radius - state.latest.radius)
+        trial = radius + distance - TOLERANCE / 4
+        pays = (trial > proved) & (trial < failed) & (abs(distance) < 0.75 * state.stride)
+        outward = radius + jnp.where(holds, 1, -1) * jnp.maximum(2 * moved, TOLERANCE)
         fallback = jnp.where(jnp.isfinite(failed - proved), (proved + failed) / 2, outward)
-        trial = jnp.where(inside | (state.count == 0), trial, fallback)
-        trial = jnp.minimum(jnp.clip(trial, proved + TOLERANCE / 2, failed - TOLERANCE / 4), top)
-        near = (state.count > 0) & (abs(moved) < 0.2) & (distance < 0.6 * TOLERANCE)
-        done = (holds & near) | (failed - proved <= 0.99 * TOLERANCE) | (proved >= top)
-        done |= (failed <= jnp.log(SMALLEST)) | (state.count + 1 >= MOST_BOUNDS)
-        stride = jnp.where(state.count > 1, abs(moved), jnp.inf)
-        trial = jnp.maximum(trial, jnp.log(SMALLEST))
-        return Search(proved, failed, radius, shares, trial, stride, state.count + 1, done, carried)
+        trial = jnp.clip(
+            jnp.where(pays | first, trial, fallback), proved + TOLERANCE / 2, failed - TOLERANCE / 4
+        )
+        close = holds & ~first & (moved < 0.2) & (distance < 0.6 * TOLERANCE)
+        done = close | (failed - proved <= 0.99 * TOLERANCE) | (proved >= top) | (failed <= bottom)
+        stride, count = jnp.where(state.count > 1, moved, jnp.inf), state.count + 1
+        trial = jnp.clip(trial, bottom, top)
+        return Search(proved, failed, point, trial, stride, count, done | (count >= MOST_BOUNDS), carried)
 
-    never, first = jnp.full_like(top, jnp.inf), jnp.minimum(jnp.log(guess), top)
-    start = Search(
-        -never, never, first, jnp.zeros_like(linear), first, never, jnp.int32(0), ~(guess > 0), carried
-    )
+    never, trial = jnp.full_like(top, jnp.inf), jnp.minimum(jnp.log(guess), top)
+    start = Search(-never, never, Point(trial, linear), trial, never, jnp.int32(0), ~(guess > 0), carried)
     end = lax.while_loop(lambda state: ~state.done, step, start)
-    return jnp.exp(end.proved), end.count, end.carried
+    return jnp.minimum(jnp.exp(end.proved), limit), end.count
+
+
+def _to_root(before: Point, now: Point, linear: Array, first: Array) -> Array:
+    """How far from the latest radius the first share reaches 1, by the fitted curves."""
+    then, part = linear * jnp.exp(before.radius), linear * jnp.exp(now.radius)
+    convex = (now.shares > 1.02 * part) & (first | (before.shares > 1.02 * then))
+    then, part = (
+        jnp.where(convex, then, 0),
+        jnp.where(convex, part, 0),
+    )  # a box may bend a share the other way
+    excess = jnp.log(now.shares - part)
+    power = (excess - jnp.log(before.shares - then)) / (now.radius - before.radius)
+    power = jnp.fmax(jnp.where(first, jnp.where(convex, USUAL_POWER, 1), power), 0.05)
+
+    def newton(_: int, distance: Array) -> Array:
+        curved = excess + power * distance
+        total = jnp.logaddexp(jnp.log(part) + distance, curved)
+        return distance - total / (1 + (power - 1) * jnp.exp(curved - total))
+
+    return lax.fori_loop(0, 5, newton, jnp.zeros_like(part)).min()
