@@ -8,17 +8,17 @@ import numbers
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from jaxopt_ima import milp, why_not
 from jaxopt_ima.algorithms import ALGORITHMS
-from jaxopt_ima.budget import interruptible
 from jaxopt_ima.checker import evaluate
-from jaxopt_ima.exact import MOST_WORK, work
 from jaxopt_ima.level import Level, partition_level, task_level
-from jaxopt_ima.level_solver import LevelSolver, Outcome, non_dominated
-from jaxopt_ima.lower_bounds import lower_bounds
-from jaxopt_ima.proofs import BIN_WORDS
-from jaxopt_ima.replicas import solve_tied
 from jaxopt_ima.solution import Closest, LevelSolution, Point, Solution, WhyNot
+from jaxopt_ima.solving import milp, why_not
+from jaxopt_ima.solving.budget import interruptible
+from jaxopt_ima.solving.exact import MOST_WORK, work
+from jaxopt_ima.solving.level_solver import LevelSolver, Outcome, non_dominated
+from jaxopt_ima.solving.lower_bounds import lower_bounds
+from jaxopt_ima.solving.proofs import BIN_WORDS
+from jaxopt_ima.solving.replicas import solve_tied
 from jaxsweep.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def solve(
             size = f"{len(level.items)} {level.kind} on {len(level.bins)} {BIN_WORDS[level.kind]}"
             raise InputError(f"too large for exact: {size}, where about 20 on 10 is the limit; use auto")
     if parameters or not isinstance(algorithm, str):
-        from jaxopt_ima.search import configured
+        from jaxopt_ima.solving.search import configured
 
         configured("memetic" if name in ("auto", "exact") else algorithm, parameters, levels[0], timed=False)
 

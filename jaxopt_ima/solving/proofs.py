@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from jaxopt_ima.checker import evaluate, plain
 from jaxopt_ima.level import Group, Level
-from jaxopt_ima.parts import only, open_bins, units
 from jaxopt_ima.response import response_time
+from jaxopt_ima.solving.parts import only, open_bins, units
 
 BIN_WORDS = {"tasks": "partitions", "partitions": "nodes"}
 
@@ -97,11 +97,13 @@ def _totals(level: Level, choices: dict[Group, Sequence[int]]) -> Iterator[Proof
             if len(bins) < len(level.bins):
                 where = listed([level.bins[bin_] for bin_ in sorted(bins)])
                 who += f" that are confined to {where}"
+            amounts, limit = f"more {name} than can be used in", sum(resource.limit[bin_] for bin_ in bins)
             if len(scales := {resource.unit[bin_] for bin_ in bins}) == 1:
                 scale = scales.pop()
-                amounts = f"{plain(needed * scale)} of {name}, and {plain(capacity * scale)} can be used in"
-            else:
-                amounts = f"more {name} than can be used in"
+                usable = f"{plain(limit * scale)}"
+                if needed <= limit:
+                    usable = f"in steps of {plain(scale)} only {plain(capacity * scale)}"
+                amounts = f"{plain(needed * scale)} of {name}, and {usable} can be used in"
             whole = [item for unit in choices if not enough.isdisjoint(unit) for item in unit]
             yield Proof(f"{who} need {amounts} {where}", tuple(sorted(whole)))
 

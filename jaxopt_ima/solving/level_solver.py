@@ -6,15 +6,15 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxopt_ima import milp
-from jaxopt_ima.budget import Budget, Spent
 from jaxopt_ima.checker import Evaluation, evaluate
-from jaxopt_ima.exact import MOST_WORK, SECONDS_PER_PAIR, exact_front, work
 from jaxopt_ima.level import Level
-from jaxopt_ima.lower_bounds import lower_bounds
-from jaxopt_ima.proofs import Proof, quick_proof
 from jaxopt_ima.solution import Status
-from jaxopt_ima.why_not import impossible
+from jaxopt_ima.solving import milp
+from jaxopt_ima.solving.budget import Budget, Spent
+from jaxopt_ima.solving.exact import MOST_WORK, SECONDS_PER_PAIR, exact_front, work
+from jaxopt_ima.solving.lower_bounds import lower_bounds
+from jaxopt_ima.solving.proofs import Proof, quick_proof
+from jaxopt_ima.solving.why_not import impossible
 from jaxsweep.terminal import progress_bar
 
 AFTERTHOUGHT = 10.0  # the most seconds, beyond the search, for a proof, and again for an explanation
@@ -82,7 +82,7 @@ class LevelSolver:
         return self.stop.anew(min(max(self.time_limit / 2, 1), AFTERTHOUGHT))
 
     def search(self, level: Level, budget: Budget, effort: float = 1.0) -> list[Evaluation]:
-        from jaxopt_ima.search import configured, search
+        from jaxopt_ima.solving.search import configured, search
 
         algorithm = "memetic" if self.name in ("auto", "exact") else self.algorithm
         algorithm = configured(algorithm, self.parameters, level, budget.timed, effort)

@@ -7,12 +7,12 @@ task allocations, and the task front keeps to the allocations that every node al
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from jaxopt_ima import milp
 from jaxopt_ima.checker import Evaluation, evaluate
 from jaxopt_ima.level import Group, Level
-from jaxopt_ima.level_solver import LevelSolver, Outcome, non_dominated
-from jaxopt_ima.parts import only, pinned, units
-from jaxopt_ima.proofs import Proof, listed
+from jaxopt_ima.solving import milp
+from jaxopt_ima.solving.level_solver import LevelSolver, Outcome, non_dominated
+from jaxopt_ima.solving.parts import only, pinned, units
+from jaxopt_ima.solving.proofs import Proof, listed
 
 Pattern = frozenset[Group]  # groups of partitions that must be apart
 _TRIES = 3

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxopt_ima.budget import Budget
 from jaxopt_ima.level import Level
-from jaxopt_ima.parts import move_limit, open_bins, priority_order
 from jaxopt_ima.response import response_time
+from jaxopt_ima.solving.budget import Budget
+from jaxopt_ima.solving.parts import move_limit, open_bins, priority_order
 
 _VECTOR_ROUNDS = 40  # of the response-time iteration; the few sets that need more get it one by one
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxopt_ima.budget import Budget
 from jaxopt_ima.checker import evaluate
 from jaxopt_ima.level import Group, Level
-from jaxopt_ima.parts import move_limit
+from jaxopt_ima.solving.budget import Budget
+from jaxopt_ima.solving.parts import move_limit
 
 MOST_VARIABLES = 20_000
 _MOST_DEADLINE_TERMS = 300_000

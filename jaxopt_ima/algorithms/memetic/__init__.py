@@ -1,0 +1,118 @@
+"""Our own method: lanes of annealing, each with its own limit on utilization, that meet in an archive.
+
+A run is a series of *rounds*. In each, every lane takes a member of the archive and a target next to it,
+is heated, and cools. The first round is short and finds the front's extent; the last are short and polish.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_ima.algorithms.archive import Archive, empty_archive, offer, to_front
+from jaxopt_ima.algorithms.base import Algorithm, Front
+from jaxopt_ima.algorithms.draws import Draws, new_seed
+from jaxopt_ima.algorithms.memetic.annealing import MOVES, anneal
+from jaxopt_ima.algorithms.memetic.landscape import Landscape, landscape
+from jaxopt_ima.algorithms.memetic.lanes import Lanes, settle
+from jaxopt_ima.algorithms.memetic.rounds import Plan, blind_targets, first_allocations, targets, traded
+from jaxopt_ima.arrays import product
+from jaxopt_ima.evaluation import Scores, evaluate
+from jaxopt_ima.problem import Problem
+from jaxsweep.pytree import traced
+
+_FIRST_SHARE, _LATER_SHARE = 0.05, 0.6  # of the generations that are left, at most, for a round
+
+
+class State(NamedTuple):
+    seed: Array
+    done: Array  # generations
+    phase: Array  # of the round, from 0 to 1
+    length: Array  # of the round, in generations
+    plan: Plan
+    lanes: Lanes
+    archive: Archive
+
+
+class Memetic(Algorithm):
+    """`population_size` lanes, each of which tries 128 moves a generation.
+
+    A move weighs all the swaps of one item, so a generation takes time in proportion to lanes × (items +
+    bins), and the state holds about 3 × lanes × bins × items integers. On a CPU, few lanes and many
+    generations do best; `solve` picks both to suit the system.
+    """
+
+    hot: float = traced(1.2, above=0)  # the first and last temperature, in typical costs of a move
+    cold: float = traced(0.05, above=0)
+    haste: float = traced(0.25, above=0, high=10)  # how fast the penalties' weights change
+    patience: float = traced(2.0, above=0)  # a round lasts at most this many times items² moves
+    trades: float = traced(0.3, low=0, high=1)  # the share of lanes in which two bins first trade contents
+
+    def init(self, key: Array, problem: Problem) -> State:
+        # The first round fills in the lanes; building them here too would compile that twice.
+        starts = jnp.zeros((self.population_size, problem.items), jnp.int32)
+        with jax.enable_x64(False):
+            shapes = jax.eval_shape(lambda: settle(landscape(problem), starts))
+        lanes = jax.tree.map(lambda values: jnp.zeros(values.shape, values.dtype), shapes)
+        archive, one = empty_archive(self.archive_size, problem.items), jnp.float32(1)
+        return State(new_seed(key), jnp.int32(0), one, one, Plan(*[lanes.away_weight] * 4), lanes, archive)
+
+    def step(self, state: State, problem: Problem) -> State:
+        narrow = jax.tree.map(lambda number: jnp.asarray(number).astype(jnp.float32), self)
+        with jax.enable_x64(False):  # the lanes pack their fields into 32 bits
+            return narrow._step(state, problem)
+
+    def _step(self, state: State, problem: Problem) -> State:
+        land, draws = landscape(problem), Draws(state.seed, state.done)
+        state = jax.lax.cond(state.phase >= 1, lambda: self._new_round(state, land, draws), lambda: state)
+        left = self.generations - state.done
+        pace = jnp.maximum(1 / state.length, jnp.where(left > 0, (1 - state.phase) / left, 0))
+        phase = jnp.where(state.phase + pace > 1 - 1e-6, 1, state.phase + pace)
+
+        plan = state.plan
+        cooled = plan.start + product(1 - plan.start, phase)
+        heat = plan.warmth * self.hot * jnp.exp(cooled * jnp.log(self.cold / self.hot))
+        lanes, found = anneal(
+            draws, land, state.lanes, state.archive, plan.target, heat, cooled, plan.haste * self.haste
+        )
+        archive = offer(state.archive, found.T, evaluate(problem, found.T))
+        return state._replace(done=state.done + 1, phase=phase, lanes=lanes, archive=archive)
+
+    def front(self, state: State, problem: Problem) -> Front:
+        weighed = self.population_size * MOVES * (problem.items + problem.bins)
+        return to_front(state.archive, problem, state.done * jnp.float32(weighed))
+
+    def adopt(self, state: State, guests: Archive) -> State:
+        """Take in what a run on another island has found."""
+        violation = jnp.where(jnp.isfinite(guests.cost), guests.violation, jnp.inf)
+        scores = Scores(guests.utilization, guests.cost, violation[None])
+        return state._replace(archive=offer(state.archive, guests.members, scores))
+
+    def _new_round(self, state: State, land: Landscape, draws: Draws) -> State:
+        problem, archive, shape = land.problem, state.archive, (self.population_size, 1)
+        first, left = state.done == 0, self.generations - state.done
+        longest = self.patience * jnp.float32(max(problem.items, 16) ** 2 / MOVES)
+        share = jnp.where(first, _FIRST_SHARE, _LATER_SHARE) * jnp.where(left > 0, left, state.done)
+        length = jnp.maximum(jnp.minimum(longest, share), 2)
+
+        spread = (jnp.arange(shape[0])[:, None] + draws.uniform(shape)) / shape[0]
+        target, member = targets(draws, archive, spread)
+        starts = archive.members[:, member].T
+        # A trade needs a whole round to pay off.
+        trades = (draws.uniform(shape) < self.trades) & (share > longest)
+        starts = jnp.where(trades, traded(draws, land, starts), starts)
+        starts = jnp.where(first, first_allocations(draws, problem, shape[0]).T, starts)
+        # A round too short to find again what the archive holds is heated less.
+        coolest = jnp.where(4 * length > jnp.minimum(longest, state.done), 0.6, 0.9)
+        plan = Plan(
+            jnp.where(archive.violation > 0, blind_targets(land, spread), target),
+            jnp.where(first, 0, coolest) * draws.uniform(shape),
+            *jnp.exp2(2 * draws.uniform((2, *shape)) - 1),
+        )
+        return state._replace(phase=jnp.float32(0), length=length, plan=plan, lanes=settle(land, starts))
+
+
+def seconds_a_generation(lanes: int, items: int, bins: int) -> float:
+    """Nominal ones, on one core of a CPU."""
+    return MOVES * (4e-6 + 7e-9 * lanes * (items + bins + 16))

@@ -1,0 +1,1 @@
+"""The steps of `solve`. Only `search` imports JAX."""

@@ -1,0 +1,162 @@
+"""Run a search kernel in chunks, so that it keeps to a time limit, shows progress and can be stopped."""
+
+import functools
+import math
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxopt_ima.algorithms import ALGORITHMS
+from jaxopt_ima.algorithms.archive import Archive
+from jaxopt_ima.algorithms.base import Algorithm, Front, advance
+from jaxopt_ima.algorithms.memetic import MOVES, Memetic, seconds_a_generation
+from jaxopt_ima.level import Level
+from jaxopt_ima.problem import Problem, from_level
+from jaxopt_ima.solving.budget import Budget
+from jaxsweep.errors import InputError
+from jaxsweep.registry import require_parameters
+from jaxsweep.terminal import progress_bar
+
+_CHUNK_SECONDS = 0.1
+_MEETING_SECONDS = 0.05  # nominal ones between two meetings of the islands
+_ISLANDS = 2  # on any machine, so that the number of cores doesn't change a result
+_UNLIMITED = 2**31 - 1
+
+
+def configured(
+    algorithm: str | Algorithm, parameters: Mapping[str, Any], level: Level, timed: bool, effort: float = 1.0
+) -> Algorithm:
+    """The algorithm, with what the user left open chosen to suit `level`. A time limit replaces that count."""
+    if isinstance(algorithm, Algorithm):
+        require_parameters([type(algorithm)], parameters)
+        return algorithm.replace(**parameters)
+    if not isinstance(algorithm, str):
+        raise InputError(f"algorithm must be a name or an Algorithm, such as Memetic(), not {algorithm!r}")
+    chosen = _suited(len(level.items), len(level.bins), effort) if algorithm == "memetic" else {}
+    if timed:
+        chosen["generations"] = _UNLIMITED
+    return ALGORITHMS.build(algorithm, {**chosen, **parameters})
+
+
+def search(key: Any, level: Level, algorithm: Algorithm, budget: Budget, show: bool) -> np.ndarray:
+    """Allocations (n, items) that the kernel holds to be its front, or else its least-violating one.
+
+    Against a clock, the algorithm is told after each chunk how many generations the time will allow, so that
+    its schedule ends with the time. Compiling doesn't count against the budget.
+    """
+    began, most = time.monotonic(), int(algorithm.generations)
+    kind = _Islands if isinstance(algorithm, Memetic) else _Run
+    run = kind(
+        np.uint32(key) if isinstance(key, int) else key,
+        from_level(level),
+        algorithm.replace(generations=most),
+    )
+    state = run.advance(run.start(), most, 0)
+    budget.deadline += time.monotonic() - began
+    budget = budget.with_grace()
+
+    done, planned, began, seconds, latest = 0, most, time.monotonic(), budget.seconds, math.inf
+    if budget.timed:
+        run.advance(state, most, 1)  # only to learn the pace
+        latest = time.monotonic() - began
+    pace, began = latest if budget.timed else 0.0, time.monotonic()
+    with progress_bar(f"Searching: {level.kind}", 100, unit="%", show=show) as show_progress:
+        shown = 0.0
+        while done == 0 or (done < most and budget.seconds > pace / 2):
+            if budget.timed:
+                planned = min(done + max(int(budget.seconds / max(pace, 1e-6)), 1), most)
+            steps, before = min(run.chunk(latest), planned - done), time.monotonic()
+            state = run.advance(state, planned, steps)
+            done, now = done + steps, time.monotonic()
+            latest = (now - before) / steps
+            pace = ((now - began) / done + latest) / 2
+            share = 100 * min(max(done / most, (now - began) / max(seconds, 1e-9)), 1)
+            show_progress(share - shown)
+            shown = share
+    front = jax.device_get(run.front(state))
+    return front.allocations[front.valid] if front.valid.any() else front.allocations[:1]
+
+
+def _suited(items: int, bins: int, effort: float) -> dict[str, int]:
+    """`Memetic`'s sizes for a level: about √items / 2 seconds on two cores, from 1 to 15."""
+    lanes = 1 << (min(max(2048 // (items + bins), 4), 64).bit_length() - 1)
+    generations = min(max(items**0.5 / 2, 1), 15) / seconds_a_generation(lanes, items, bins)
+    # However large the level, each item gets its turn often enough to find a place.
+    generations = round(effort * max(generations, 20 * items / MOVES))
+    return {"population_size": _ISLANDS * lanes, "generations": generations, "archive_size": 256}
+
+
+class _Run:
+    """One run of any algorithm. Its state is the kernel's, with the front so far."""
+
+    def __init__(self, key: Any, problem: Problem, algorithm: Algorithm) -> None:
+        self.key, self.problem, self.algorithm = key, problem, algorithm
+
+    def start(self) -> Any:
+        return _start(self.key, None, self.problem, self.algorithm), None
+
+    def chunk(self, seconds_a_step: float) -> int:
+        return max(int(_CHUNK_SECONDS / max(seconds_a_step, 1e-5)), 1)
+
+    def advance(self, state: Any, generations: int, steps: int) -> Any:
+        algorithm = self.algorithm.replace(generations=generations)
+        return jax.block_until_ready(_continue(state[0], self.problem, algorithm, steps))
+
+    def front(self, state: Any) -> Front:
+        return state[1]
+
+
+class _Islands(_Run):
+    """`Memetic`'s lanes, divided among threads that share their archives at fixed generations.
+
+    A move is too short for XLA to gain by splitting it over cores; it loses, so that is switched off.
+    """
+
+    def __init__(self, key: Any, problem: Problem, algorithm: Algorithm) -> None:
+        lanes = max(-(-algorithm.population_size // _ISLANDS), 4)
+        super().__init__(key, problem, algorithm.replace(population_size=lanes))
+
+    def start(self) -> Any:
+        return [(_start(self.key, index, self.problem, self.algorithm), None) for index in range(_ISLANDS)]
+
+    def chunk(self, seconds_a_step: float) -> int:
+        nominal = seconds_a_generation(self.algorithm.population_size, self.problem.items, self.problem.bins)
+        return max(round(_MEETING_SECONDS / nominal), 1)
+
+    def advance(self, state: Any, generations: int, steps: int) -> Any:
+        algorithm = self.algorithm.replace(generations=generations)
+
+        def one(index: int) -> Any:
+            own, guests = state[index][0], state[index - 1][0].archive
+            return jax.block_until_ready(_continue_island(own, guests, self.problem, algorithm, steps))
+
+        if not steps:  # compile once
+            return list(map(one, range(_ISLANDS)))
+        with ThreadPoolExecutor(_ISLANDS) as pool:
+            return list(pool.map(one, range(_ISLANDS)))
+
+    def front(self, state: Any) -> Front:
+        return self.advance(state, 1, 0)[0][1]
+
+
+@jax.jit
+def _start(key: Any, island: int | None, problem: Problem, algorithm: Algorithm) -> Any:
+    key = jax.random.key(key) if key.shape == () and key.dtype == np.uint32 else key
+    return algorithm.init(key if island is None else jax.random.fold_in(key, island), problem)
+
+
+@jax.jit
+def _continue(state: Any, problem: Problem, algorithm: Algorithm, steps: int) -> tuple[Any, Front]:
+    state = advance(state, problem, algorithm, steps)
+    return state, algorithm.front(state, problem)
+
+
+@functools.partial(jax.jit, compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"})
+def _continue_island(
+    state: Any, guests: Archive, problem: Problem, algorithm: Memetic, steps: int
+) -> tuple[Any, Front]:
+    return _continue(algorithm.adopt(state, guests), problem, algorithm, steps)
