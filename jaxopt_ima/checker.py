@@ -129,7 +129,8 @@ def _overloads(
             name, unit = level.bins[bin_], resource.unit[bin_]
             used, limit = load * unit, resource.limit[bin_] * unit
             has = "has" if resource.limit[bin_] == resource.size[bin_] else "is capped at"
-            message = f"{name} needs {plain(used)} of {rule} and {has} {plain(limit)}: {plain(used - limit)} too much"
+            message = f"{name} needs {plain(used)} of {rule} and {has} {plain(limit)}"
+            message += f": {plain(used - limit)} too much"
             items = tuple(level.items[item] for item in members[bin_])
             yield Violation(rule, items, name, used - limit, message, float(used / limit - 1))
 
@@ -147,9 +148,12 @@ def _missed_deadlines(
             message = f"{name} may never finish in {holder}: the tasks above it use all the time"
             yield Violation("deadline", (name,), holder, None, message)
         else:
-            end = ticks * timing.tick
-            message = f"{name} finishes at {plain(end)} in {holder}, {plain(end - due)} after its deadline of {plain(due)}"
-            yield Violation("deadline", (name,), holder, end - due, message, float(1 - due / end))
+            yield lateness(name, holder, ticks * timing.tick, due)
+
+
+def lateness(task: str, partition: str, end: Fraction, due: Fraction) -> Violation:
+    message = f"{task} finishes at {plain(end)} in {partition}, {plain(end - due)} after its deadline"
+    return Violation("deadline", (task,), partition, end - due, message, float(1 - due / end))
 
 
 def _broken_groups(level: Level, places: Sequence[int]) -> Iterator[Violation]:
@@ -182,14 +186,16 @@ def _by_bin(level: Level, places: Sequence[int], group: Sequence[int]) -> dict[s
 
 
 def _misplaced(level: Level, places: Sequence[int]) -> Iterator[Violation]:
-    for item, bin_ in enumerate(places if level.allowed or -1 in places else ()):
+    if -1 in places:
+        names = tuple(name for name, bin_ in zip(level.items, places) if bin_ < 0)
+        message = f"placed nowhere: {', '.join(names[:20])}{', ...' if names[20:] else ''}"
+        yield Violation("unplaced", names, None, Fraction(len(names)), message, len(names))
+    for item, bin_ in enumerate(places if level.allowed else ()):
         name, holder = level.items[item], level.bins[bin_]
-        if bin_ < 0:
-            yield Violation("unplaced", (name,), None, Fraction(1), f"{name} is placed nowhere")
-        elif (item, bin_) in level.misfits:
+        if (item, bin_) in level.misfits:
             message = f"the period of {name} doesn't divide the frame of {holder}"
             yield Violation("periods", (name,), holder, Fraction(1), message)
-        elif level.allowed and not level.allowed[item][bin_]:
+        elif level.allowed and bin_ >= 0 and not level.allowed[item][bin_]:
             yield Violation("allowed", (name,), holder, Fraction(1), f"{name} is not allowed in {holder}")
     if level.origin is not None and level.max_moves is not None:
         moved = tuple(name for name, old, new in zip(level.items, level.origin, places) if 0 <= old != new)

@@ -119,7 +119,8 @@ def task_level(system: System) -> Level:
     tick = common_unit([*wcet, *periods, *supply, *supply_periods])
     deadlines = tuple(Fraction(task.deadline or task.period or 0) for task in tasks)
     ranks = [
-        deadline if task.priority is None else -task.priority for task, deadline in zip(tasks, deadlines)
+        deadline if task.priority is None else -Fraction(task.priority)
+        for task, deadline in zip(tasks, deadlines)
     ]
     timing = Timing(
         tick=tick,

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     StringConstraints,
@@ -20,7 +21,8 @@ from pydantic import (
 from jaxsweep.errors import suggest
 
 MAX_ROWS = {"tasks": 20_000, "partitions": 1_000, "nodes": 256, "delays": 250_000}
-MAX_DIGITS = 24  # on each side of the decimal point
+MAX_PERIODS = 2_000  # different ones among the tasks: exact loads grow with their least common multiple
+MAX_DIGITS = 24  # before the decimal point, and twice as many after it
 GROUPS = ("separate", "together", "replicas")
 
 Place = tuple[str | int, ...]  # a table, then a row's index and a field
@@ -33,19 +35,26 @@ def _bounded(number: Decimal) -> Decimal:
     return number
 
 
+def _hexadecimal(value: Any) -> Any:
+    return (
+        int(value, 16) if isinstance(value, str) and re.fullmatch(r"0[xX][\da-fA-F]{1,16}", value) else value
+    )
+
+
 def _printable(name: str) -> str:
     if re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", name):
         raise ValueError(f"{name!r} holds a line break or another control character")
-    return unicodedata.normalize("NFC", name)
+    return as_name(name)
 
 
 Name = Annotated[
     str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200), AfterValidator(_printable)
 ]
-Amount = Annotated[Decimal, Field(ge=0), AfterValidator(_bounded)]
-Positive = Annotated[Decimal, Field(gt=0), AfterValidator(_bounded)]
+Amount = Annotated[Decimal, Field(ge=0), AfterValidator(_bounded), BeforeValidator(_hexadecimal)]
+Positive = Annotated[Decimal, Field(gt=0), AfterValidator(_bounded), BeforeValidator(_hexadecimal)]
 Share = Annotated[Decimal, Field(ge=0, le=1), AfterValidator(_bounded)]
 Cap = Annotated[Decimal, Field(gt=0, le=1), AfterValidator(_bounded)]
+Rank = Annotated[Decimal, AfterValidator(_bounded)]
 Names = Annotated[tuple[Name, ...], Field(min_length=1)]
 Group = Annotated[tuple[Name, ...], Field(min_length=2)]
 
@@ -72,7 +81,7 @@ class Task(Record):
     memory: Amount | None = None
     period: Positive | None = Field(None, description="Time between releases; all tasks have one, or none")
     deadline: Positive | None = Field(None, description="From the release; by default the period")
-    priority: int | None = Field(None, description="Highest runs first; by default the shortest deadline")
+    priority: Rank | None = Field(None, description="Highest runs first; by default the shortest deadline")
     allowed: Names | None = Field(None, description="The only partitions that may hold the task")
 
     _deadline = field_validator("deadline")(_within_period)
@@ -119,6 +128,15 @@ class Units(Record):
     memory: Name | None = None
 
 
+_RECORDS: dict[str, type[Record]] = {"tasks": Task, "partitions": Partition, "nodes": Node, "delays": Delay}
+_COLUMNS = {
+    table: {field.alias or name: field.is_required() for name, field in record.model_fields.items()}
+    for table, record in _RECORDS.items()
+}
+FIELDS = {table: tuple(columns) for table, columns in _COLUMNS.items()}
+REQUIRED = {table: tuple(filter(columns.get, columns)) for table, columns in _COLUMNS.items()}
+
+
 class Inconsistent(ValueError):
     """Rows that are each well formed, but don't agree with one another."""
 
@@ -151,7 +169,7 @@ def inconsistencies(data: Mapping[str, Any]) -> Iterator[Fault]:
     kinds: dict[str, str] = {}
     for table in ("tasks", "partitions", "nodes"):
         for index, row in tables[table].items():
-            if (name := _name(row.get("name"))) in kinds:
+            if (name := as_name(row.get("name"))) in kinds:
                 yield (table, index, "name"), f"{name!r} is already a name among the {kinds[name]}"
             elif name:
                 kinds[name] = table
@@ -171,6 +189,8 @@ def _missing_fields(tables: Mapping[str, dict[int, Any]]) -> Iterator[Fault]:
             yield from (
                 ((table, index, field), f"missing, though other {table} have one") for index in lacking
             )
+    if len({as_name(row.get("period")) for row in tasks.values()}) > MAX_PERIODS:
+        yield ("tasks",), f"more than the limit of {MAX_PERIODS:,} different periods"
     if not periodic:
         lacking = [index for index, row in tasks.items() if "deadline" not in row]
         yield from ((("tasks", index, "deadline"), "missing") for index in lacking)
@@ -190,7 +210,7 @@ def _wrong_references(
 
     def refer(place: Place, value: Any, *wanted: str) -> Iterator[Fault]:
         nonlocal suggestions
-        name = _name(value)
+        name = as_name(value)
         if not name or kinds.get(name) in wanted:
             return
         text = f"{name!r} is not among the {' or '.join(wanted)}"
@@ -211,7 +231,7 @@ def _wrong_references(
     for rule in GROUPS:
         wanted = ("tasks",) if rule == "replicas" else ("tasks", "partitions")
         for index, group in _entries(data.get(rule), list | tuple).items():
-            names = [name for member in group if (name := _name(member))]
+            names = [name for member in group if (name := as_name(member))]
             for name in names:
                 yield from refer((rule, index), name, *wanted)
             if len(set(names)) < len(names):
@@ -225,5 +245,8 @@ def _entries(rows: Any, kind: Any) -> dict[int, Any]:
     return {index: row for index, row in enumerate(listed) if isinstance(row, kind)}
 
 
-def _name(value: Any) -> str:
-    return unicodedata.normalize("NFC", str(value).strip()) if isinstance(value, str | int | Decimal) else ""
+def as_name(value: Any) -> str:
+    """The one spelling of a name: no spaces around it, accents composed. Empty where `value` is no name."""
+    if not isinstance(value, str | int | Decimal):
+        return ""
+    return unicodedata.normalize("NFC", str(value).replace("\xa0", " ").strip())

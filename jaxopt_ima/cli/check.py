@@ -1,0 +1,42 @@
+"""`jaxopt-ima check`."""
+
+import typer
+
+from jaxopt_ima.cli import options
+from jaxsweep.cli import JsonOption
+
+
+def command(
+    file: options.SystemArgument,
+    allocation: options.AllocationArgument,
+    column: options.ColumnOption = None,
+    pick: options.PickOption = None,
+    as_json: JsonOption = False,
+    out: options.ReportOption = None,
+) -> None:
+    """Verify an allocation in exact arithmetic: each broken rule, and each task's slack."""
+    from jaxopt_ima import summary
+    from jaxopt_ima.allocations import read_allocation
+    from jaxopt_ima.choice import parse_picks
+    from jaxopt_ima.design import check
+    from jaxopt_ima.report import write_results
+    from jaxsweep.files import to_json
+
+    system = options.open_system(file, column)
+    places, solution = read_allocation(system, allocation, parse_picks(pick or ()))
+    design = check(system, places)
+    written = write_results(out, design, solution) if out else []
+    if as_json:
+        print(to_json(design.document()))
+    else:
+        options.print_rows(f"Tasks{summary.units_line(system)}", design.task_rows())
+        options.print_loads(design)
+        for kind, (level, result) in design.levels.items():
+            utilization, cost = map(summary.shown, result.objectives)
+            print(
+                f"{summary.TITLES[kind]}: utilization {utilization}, {summary.label(level.cost_name)} {cost}"
+            )
+        print("Feasible: every rule holds." if design else f"Not feasible:\n{options.broken_rules(design)}")
+        if written:
+            print(f"Wrote to {out}: {', '.join(path.name for path in written)}")
+    raise typer.Exit(0 if design.feasible else 1)

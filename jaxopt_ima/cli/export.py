@@ -1,0 +1,59 @@
+"""`jaxopt-ima export`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxopt_ima.cli import options
+from jaxsweep.errors import InputError
+
+
+def command(
+    file: options.SystemArgument,
+    allocation: options.AllocationArgument,
+    node: Annotated[str | None, typer.Option(help="By default every node that holds a partition.")] = None,
+    template: Annotated[
+        str, typer.Option(metavar="NAME|FILE", help="arinc653, a653rs-linux, or your own Jinja template.")
+    ] = "arinc653",
+    column: options.ColumnOption = None,
+    pick: options.PickOption = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="A folder, or for one node a file with an extension. By default standard output."),
+    ] = None,
+) -> None:
+    """Write a node's ARINC 653 XML, or another kernel's format, from a feasible allocation."""
+    from jaxopt_ima.allocations import read_allocation
+    from jaxopt_ima.choice import parse_picks
+    from jaxopt_ima.design import check
+    from jaxopt_ima.export import configuration, file_names
+    from jaxopt_ima.system import as_name
+    from jaxsweep.files import write_text
+
+    system = options.open_system(file, column)
+    if not system.nodes:
+        raise InputError(f"{file}: the system has no nodes, so it has no major frame to export")
+    design = check(system, read_allocation(system, allocation, parse_picks(pick or ()))[0])
+    if not design.feasible:
+        print(f"Not feasible, so not exported:\n{options.broken_rules(design, 20)}", file=sys.stderr)
+        raise typer.Exit(1)
+    nodes = [as_name(node)] if node else [name for name, windows in design.windows.items() if windows]
+    texts = {name: configuration(design, name, template) for name in nodes}
+    folder = out is not None and (out.is_dir() or not out.suffix)
+    if len(nodes) > 1 and not folder:
+        raise InputError(f"pass --node with one of {', '.join(nodes)}, or --out with a folder for them all")
+    if system.partitions[0].memory and not system.units.memory:
+        print(f"{file}: units.memory is not set, so memory is taken to be in bytes", file=sys.stderr)
+    if out is None:
+        sys.stdout.buffer.write(texts[nodes[0]].encode())
+        return
+    names = file_names([row.name for row in system.nodes], template)
+    paths = {name: out / names[name] if folder else out for name in nodes}
+    inputs = {source.resolve() for source in (file, allocation, Path(template))}
+    if clash := next((path for path in paths.values() if path.resolve() in inputs), None):
+        raise InputError(f"{clash} is an input of this command; choose another --out")
+    for name, path in paths.items():
+        write_text(path, texts[name])
+        print(f"Wrote {path}")

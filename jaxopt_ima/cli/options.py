@@ -1,0 +1,71 @@
+"""What the subcommands that read a system share."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from jaxsweep.errors import InputError
+from jaxsweep.terminal import print_table
+
+if TYPE_CHECKING:
+    from jaxopt_ima.design import Design
+    from jaxopt_ima.system import System
+
+FORMATS = "JSON, YAML, TOML, xlsx, or a folder of CSV tables"
+SystemArgument = Annotated[Path, typer.Argument(metavar="FILE", help=f"The system: {FORMATS}.")]
+OptionalSystemArgument = Annotated[
+    Path | None, typer.Argument(metavar="[FILE]", help=f"The system: {FORMATS}. By default the paper's.")
+]
+AllocationArgument = Annotated[
+    Path, typer.Argument(metavar="ALLOCATION", help="An allocation file, or the solution.json of `solve`.")
+]
+ColumnOption = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="FIELD=HEADING", help="Your own heading for a field, such as wcet=C."),
+]
+PickOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="[LEVEL=]POINT",
+        help="The point to take from the fronts, or from that of tasks= or partitions= alone: its number, "
+        "balanced (the default), utilization or cost.",
+    ),
+]
+ReportOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Write the allocation, CSV tables and an HTML report here.")
+]
+
+
+def open_system(file: Path | None, columns: Iterable[str] | None = None) -> "System":
+    """The system in `file`, or the paper's. Imports no JAX, so that a fault in the file shows at once."""
+    from jaxopt_ima.reading import example, load
+
+    headings = {}
+    for text in columns or ():
+        field, equals, heading = text.partition("=")
+        if not equals:
+            raise InputError(f"--column {text}: expected FIELD=HEADING, such as wcet=Execution")
+        headings[field.strip()] = heading.strip()
+    return example() if file is None else load(file, headings)
+
+
+def print_rows(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    from jaxopt_ima.summary import table
+
+    if rows:
+        print_table(title, *table(rows))
+
+
+def print_loads(design: "Design") -> None:
+    from jaxopt_ima.summary import units_line
+
+    print_rows(f"Partitions{units_line(design.system)}", design.load_rows("tasks"))
+    print_rows(f"Nodes{units_line(design.system)}", design.load_rows("partitions"))
+
+
+def broken_rules(design: "Design", most: int | None = None) -> str:
+    lines = [f"  {violation.rule}: {violation.message}" for violation in design.violations]
+    more = [f"  and {len(lines) - most} more"] if most and lines[most:] else []
+    return "\n".join(lines[:most] + more)

@@ -1,0 +1,120 @@
+"""`jaxopt-ima solve`."""
+
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from jaxopt_ima.cli import options
+from jaxsweep.cli import JsonOption, SeedOption, SetOption
+from jaxsweep.errors import InputError
+from jaxsweep.registry import parse_settings
+
+if TYPE_CHECKING:
+    from jaxopt_ima.design import Design
+    from jaxopt_ima.solution import Solution
+
+MAX_POINTS = 20  # rows of a front on the terminal
+
+
+def command(
+    file: options.OptionalSystemArgument = None,
+    algorithm: Annotated[
+        str, typer.Option(help="auto, exact, memetic, msq-mode, nsga2, cmoead, ccmo or pps.")
+    ] = "auto",
+    seed: SeedOption = 0,
+    population: Annotated[int | None, typer.Option(min=1, help="Individuals, or lanes of search.")] = None,
+    generations: Annotated[int | None, typer.Option(min=1, help="A budget that repeats exactly.")] = None,
+    time_limit: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Search time for each level.")
+    ] = None,
+    settings: SetOption = None,
+    column: options.ColumnOption = None,
+    pick: options.PickOption = None,
+    earlier: Annotated[
+        Path | None, typer.Option("--from", metavar="ALLOCATION", help="An existing design to add to.")
+    ] = None,
+    max_moves: Annotated[
+        int | None, typer.Option(min=0, help="How many of its tasks and partitions may move. By default 0.")
+    ] = None,
+    as_json: JsonOption = False,
+    out: options.ReportOption = None,
+) -> None:
+    """Find both Pareto fronts, and recommend one design."""
+    from jaxopt_ima.allocations import read_allocation
+    from jaxopt_ima.choice import allocation_of, choose, parse_picks
+    from jaxopt_ima.design import check
+    from jaxopt_ima.report import write_results
+    from jaxsweep.files import to_json, write_json
+
+    if max_moves is not None and earlier is None:
+        raise InputError("--max-moves needs --from ALLOCATION, the design that moves are counted from")
+    system, picks = options.open_system(file, column), parse_picks(pick or ())
+    origin = read_allocation(system, earlier, earlier=True)[0] if earlier else None
+    if out:  # learn now, not after the search, that nothing can be written
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+
+    from jaxopt_ima.solver import solve
+
+    parameters = {"population_size": population, "generations": generations, **parse_settings(settings)}
+    moves_allowed = (max_moves or 0) if origin else None
+    solution = solve(
+        seed,
+        system,
+        algorithm,
+        parameters=parameters,
+        time_limit=time_limit,
+        origin=origin,
+        max_moves=moves_allowed,
+        progress=True,
+    )
+    document = solution.document()
+    saved = out and out / ("solution.json" if solution.feasible else "no_solution.json")
+    if saved:  # first as it is, so that a wrong --pick loses no search
+        write_json(saved, document)
+    chosen = choose(solution, picks, origin)
+    design = check(system, allocation_of(solution, chosen))
+    moves = design.moves(origin or {})
+    document["picked"] = {kind: index + 1 for kind, index in chosen.items()}
+    document["design"] = design.allocation if design.feasible else None
+    document |= {"moves": moves} if origin else {}
+    if as_json:
+        print(to_json(document))
+    else:
+        _print(solution, chosen, design)
+        options.print_rows("Moves", moves)
+        if origin and design.feasible and not moves:
+            print("Nothing moves.")
+    if saved:
+        write_json(saved, document)
+        names = [path.name for path in (saved, *write_results(saved.parent, design, solution, moves))]
+        print(f"Wrote to {out}: {', '.join(names)}", file=sys.stderr if as_json else sys.stdout)
+    if as_json and solution.feasible and not design.feasible:
+        print(f"The chosen design breaks:\n{options.broken_rules(design, 20)}", file=sys.stderr)
+    raise typer.Exit(0 if design.feasible else 1)
+
+
+def _print(solution: "Solution", chosen: Mapping[str, int], design: "Design") -> None:
+    from jaxopt_ima import summary
+
+    for level in solution:
+        rows, lines = summary.front_rows(level, chosen.get(level.level)), list(summary.remarks(level))
+        if len(rows) > MAX_POINTS:
+            kept = {step * (len(rows) - 1) // (MAX_POINTS - 1) for step in range(MAX_POINTS)}
+            lines.append(f"The front has {len(rows)} points; --json and --out give all.")
+            rows = [rows[index] for index in sorted(kept | {chosen[level.level]})]
+        title = "\n".join([summary.headline(level), *lines])
+        if rows:
+            options.print_rows(title, rows)
+        else:
+            print(title, end="\n\n")
+    options.print_loads(design)
+    if design.feasible:
+        options.print_rows("Tightest deadlines", design.tightest(5))
+    else:
+        which = "chosen" if solution.feasible else "least-violating"
+        print(f"The {which} allocation, above, breaks:\n{options.broken_rules(design, 20)}")

@@ -1,0 +1,251 @@
+"""What the cells of a grid mean: records under headings, groups of names, a delay matrix, settings."""
+
+import dataclasses
+import difflib
+import itertools
+import logging
+import re
+from collections.abc import Collection, Mapping
+from decimal import Decimal
+from typing import Any
+
+from jaxopt_ima.formats.numbers import NumberReader
+from jaxopt_ima.formats.sheets import Cell, Grid
+from jaxopt_ima.system import FIELDS, MAX_ROWS, REQUIRED, Fault
+from jaxopt_ima.units import QUANTITIES, scale
+from jaxsweep.errors import InputError
+
+log = logging.getLogger("jaxopt_ima")
+
+TEXT_FIELDS = ("name", "allowed", "from", "to")
+SYNONYMS = {
+    "wcet": ("execution", "execution time", "worst case execution time"),
+    "frame": ("major frame", "frame time", "budget"),
+    "memory": ("memory size", "ram"),
+    "allowed": ("allowed partitions", "allowed nodes"),
+    "from": ("source",),
+    "to": ("destination", "target"),
+}
+DASHES = ("-", "–", "—")  # how people leave a cell empty on purpose
+HEADING_ROWS = 30  # how far down the headings may stand
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt):?", re.IGNORECASE)
+_MEMBER = re.compile(
+    r"((task|partition|name|member|item|replica)s? ?\w?|first|second|third|[a-z])", re.IGNORECASE
+)
+_REMARK = re.compile(r"(group|rule|id|comment|note|reason|remark)s?", re.IGNORECASE)
+
+
+@dataclasses.dataclass
+class Table:
+    source: str
+    rows: list[Any] = dataclasses.field(default_factory=list)
+    numbers: list[int] = dataclasses.field(default_factory=list)  # each row's number in the file
+    headings: dict[str, str] = dataclasses.field(default_factory=dict)  # by field
+    units: dict[str, str] = dataclasses.field(default_factory=dict)  # by field, where a heading names one
+    faults: list[Fault] = dataclasses.field(default_factory=list)
+
+    def add(self, kind: str, number: int, cells: Mapping[str, Cell], read: NumberReader) -> None:
+        if len(self.rows) == MAX_ROWS[kind]:
+            raise InputError(f"{self.source}: more than the limit of {MAX_ROWS[kind]:,} {kind}")
+        row: dict[str, Any] = {}
+        for field, cell in cells.items():
+            try:
+                row[field] = str(cell) if field in TEXT_FIELDS else read(cell)
+            except ValueError as error:
+                row[field] = cell
+                self.faults.append(((kind, len(self.rows), field), str(error)))
+        self.rows.append(row)
+        self.numbers.append(number)
+
+
+def words(heading: Cell) -> str:
+    return " ".join(re.findall(r"[^\W_]+", str(heading).casefold())) or str(heading)
+
+
+def read_records(grid: Grid, kind: str, columns: Mapping[str, str]) -> Table:
+    """One record a row. `columns` gives the user's heading for a field; an empty one leaves the field out."""
+    top, fields = find_headings(grid, kind, columns)
+    headings = grid.rows.get(top, {})
+    _check_headings(grid.source, kind, headings, fields, columns)
+    table = Table(grid.source, headings={field: str(headings[column]) for column, field in fields.items()})
+    body = {}
+    for number, row in grid.rows.items():
+        if number <= top or row == headings:
+            continue
+        if grid.separator and max(row) >= grid.widths[top - 1]:
+            fix = f"quote what holds a {grid.separator!r}"
+            raise InputError(f"{grid.source} row {number}: more cells than headings; {fix}")
+        body[number] = {
+            fields[column]: cell for column, cell in row.items() if column in fields and cell not in DASHES
+        }
+    body = {number: cells for number, cells in body.items() if cells}
+    labels = {field: _split_unit(heading)[1] for field, heading in table.headings.items()}
+    for number, cells in list(body.items())[:1]:  # a row of units may stand under the headings
+        names_units = any(_is_unit(field, words(cell)) for field, cell in cells.items())
+        if names_units and not any(re.search(r"\d", str(cell)) for cell in cells.values()):
+            labels |= {field: str(cell).strip("()[]") for field, cell in body.pop(number).items()}
+    table.units = {field: label for field, label in labels.items() if _is_unit(field, label)}
+    numeric = (cell for cells in body.values() for field, cell in cells.items() if field not in TEXT_FIELDS)
+    read = NumberReader(numeric, grid.separator)
+    for number, cells in body.items():
+        table.add(kind, number, cells, read)
+    _drop_totals(table, kind)
+    if not table.rows and kind == "tasks":
+        raise InputError(f"{grid.source}: no rows under the headings")
+    return table
+
+
+def find_headings(grid: Grid, kind: str, columns: Mapping[str, str]) -> tuple[int, dict[int, str]]:
+    """The number of the row that names the most fields, and the field in each of its columns."""
+    own = kind.removesuffix("s")
+    synonyms = {**SYNONYMS, "name": (f"{own} name", own, f"{own} id", "id")}
+
+    def match(row: Mapping[int, Cell]) -> dict[int, str]:
+        whole = {column: words(cell) for column, cell in row.items()}
+        bare = {column: words(_split_unit(str(cell))[0]) for column, cell in row.items()}
+        found: dict[int, str] = {}
+        # The user's headings first, as typed and then in any case (T and t may differ); ours next.
+        wanted = [(field, heading, row) for field, heading in columns.items()]
+        wanted += [
+            (field, words(heading), texts) for texts in (whole, bare) for field, heading in columns.items()
+        ]
+        fields = [field for field in FIELDS[kind] if columns.get(field) != ""]
+        wanted += [(field, field, bare) for field in fields]
+        wanted += [(field, synonym, bare) for field in fields for synonym in synonyms.get(field, ())]
+        for field, heading, texts in wanted:
+            if field not in found.values():
+                found |= {
+                    column: field for column, text in texts.items() if text == heading and column not in found
+                }
+        return found
+
+    rows = itertools.islice(grid.rows.items(), HEADING_ROWS)
+    matches = [(number, match(row)) for number, row in rows]
+    return max(
+        matches, key=lambda pair: (len(set(pair[1].values())), len(grid.rows[pair[0]])), default=(0, {})
+    )
+
+
+def _check_headings(
+    source: str,
+    kind: str,
+    headings: Mapping[int, Cell],
+    fields: Mapping[int, str],
+    columns: Mapping[str, str],
+) -> None:
+    extra = {
+        words(_split_unit(str(cell))[0]): str(cell)
+        for column, cell in headings.items()
+        if column not in fields
+    }
+    faults = []
+    for field in FIELDS[kind]:
+        matched = [repr(str(headings[column])) for column in fields if fields[column] == field]
+        near = [
+            extra[text]
+            for text in difflib.get_close_matches(field, extra, n=1, cutoff=0.75 if len(field) < 5 else 0.8)
+        ]
+        if len(matched) > 1:
+            faults.append(f"the columns {' and '.join(matched)} both give {field}; rename one")
+        elif not matched and near and columns.get(field) != "":
+            fix = f"rename it or pass --column '{field}={near[0]}'; --column {field}= ignores it"
+            faults.append(f"column {near[0]!r}: did you mean {field!r}? If so, {fix}")
+        elif not matched and field in REQUIRED[kind]:
+            found = ", ".join(repr(str(cell)[:40]) for cell in itertools.islice(headings.values(), 20))
+            faults.append(f"no column gives {field}; pass --column {field}=HEADING (found: {found})")
+    if faults:
+        raise InputError("\n".join(f"{source}: {fault}" for fault in faults))
+    if ignored := [repr(str(cell)) for column, cell in headings.items() if column not in fields]:
+        log.warning("%s: ignoring the columns %s", source, ", ".join(ignored))
+
+
+def _split_unit(heading: str) -> tuple[str, str]:
+    """`WCET (ms)`, `wcet_ms` and `WCET in ms` all give the stem and `ms`."""
+    if found := re.fullmatch(r"(.+?)\s*[(\[](?:in )?(.*)[)\]]", heading[:200], re.DOTALL):
+        return found[1], found[2].strip()
+    found = re.fullmatch(r"(.+?)(?: in |[\s_/,]+)([^\W_]+)", heading[:200], re.DOTALL)
+    if found and (scale("time", found[2]) or scale("memory", found[2])):
+        return found[1], found[2]
+    return heading, ""
+
+
+def _is_unit(field: str, label: str) -> bool:
+    return field in QUANTITIES and scale(QUANTITIES[field], label) is not None
+
+
+def _drop_totals(table: Table, kind: str) -> None:
+    if len(table.rows) < 2 or not _TOTAL.fullmatch(table.rows[-1].get("name", "")):
+        return
+    *rows, last = table.rows
+    sums = {
+        field: sum(row[field] for row in rows if isinstance(row.get(field), Decimal))
+        for field in last.keys() & QUANTITIES
+    }
+    if any(last[field] == total for field, total in sums.items()):
+        log.warning("%s: ignoring the totals in row %d", table.source, table.numbers.pop())
+        table.rows, table.faults = rows, [fault for fault in table.faults if fault[0][1] != len(rows)]
+    else:
+        table.faults.append(((kind, len(rows), "name"), "looks like a row of totals; delete or rename it"))
+
+
+def read_matrix(grid: Grid, partitions: Collection[str]) -> Table:
+    """Delays from the partition that starts a row to the one that heads a column."""
+    table = Table(grid.source)
+    wide = [
+        number
+        for number, row in grid.rows.items()
+        if sum(str(cell) in partitions for cell in row.values()) > 1
+    ]
+    if not wide:
+        raise InputError(
+            f"{grid.source}: expected the columns from, to and delay, or a matrix headed by partitions"
+        )
+    heads = grid.rows[wide[0]]
+    body = {number: row for number, row in grid.rows.items() if number > wide[0]}
+    side = min((min(row) for row in body.values()), default=0)
+    cells = [(number, row, column) for number, row in body.items() for column in row if column != side]
+    read = NumberReader((row[column] for _, row, column in cells), grid.separator)
+    for number, row, column in cells:
+        if row[column] not in DASHES:
+            entry = {"from": row.get(side, ""), "to": heads.get(column, ""), "delay": row[column]}
+            table.add("delays", number, entry, read)
+    return table
+
+
+def read_groups(grid: Grid, names: Collection[str]) -> Table:
+    """One group a row. Only a title and headings such as `task 1` are skipped, never a misspelt rule."""
+    table = Table(grid.source)
+    remarks: set[int] = set()
+    for number, row in grid.rows.items():
+        cells = {
+            column: str(cell) for column, cell in row.items() if column not in remarks and cell not in DASHES
+        }
+        members = [name for cell in cells.values() for name in split_names(cell, names)]
+        if not table.rows and not any(name in names for name in members):
+            if len(cells) < 2 and len(grid.rows) > 1:
+                continue
+            if all(_MEMBER.fullmatch(words(cell)) or _REMARK.fullmatch(cell) for cell in cells.values()):
+                remarks = {column for column, cell in cells.items() if _REMARK.fullmatch(cell)}
+                continue
+        table.rows.append(members)
+        table.numbers.append(number)
+    return table
+
+
+def read_settings(grid: Grid, keys: Collection[str]) -> dict[str, Any]:
+    """Units or weights: a key and its value in each row, or a row of keys and a row of values."""
+    rows = [list(row.values()) for row in grid.rows.values()]
+    if len(rows) == 2 and len(rows[0]) == len(rows[1]) and all(words(cell) in keys for cell in rows[0]):
+        rows = [list(pair) for pair in zip(*rows)]
+    if rows and words(rows[0][-1]) in ("value", "unit", "weight"):
+        del rows[0]
+    return {words(row[0]): row[1] for row in rows if len(row) > 1}
+
+
+def split_names(text: str, names: Collection[str]) -> list[str]:
+    """The names in one cell, which semicolons, commas, bars, line breaks or spaces may separate."""
+    for marks in ("", ";|\n", ";|\n,", ";|\n, "):
+        parts = [part.strip() for part in re.split(f"[{marks}]", text) if part.strip()] if marks else [text]
+        if all(part in names for part in parts):
+            return parts
+    return [part.strip() for part in re.split("[;|\n,]", text) if part.strip()]
