@@ -2,8 +2,7 @@
 
 A patch's gain is the fall of the margin that it causes. Each generation mixes scouts, which try textures
 and the best contents so far at promising places, with variations of the archive's most promising patch.
-The constants were chosen on CIFAR-10's last 1,000 test images; halving or doubling one moves the mean gain
-by a few percent.
+The constants were chosen on CIFAR-10's last 1,000 test images, with a ResNet-20 and a LeNet.
 """
 
 import math
@@ -27,8 +26,8 @@ ELITE = 12  # scouts copy the contents of this many best patches
 KIND_ENTRANTS, PLACE_ENTRANTS = 8, 16
 OPENING = 35  # queries after which the scouts' share has fallen half way
 REFINEMENT = 150  # queries that bring a patch near its best
-TEXTURED = 0.35  # the share of scouts that try a new texture
-MOVED, RETEXTURED = 0.12, 0.15  # the shares of variations that move the parent, and that mostly replace it
+TEXTURED = 0.5  # the share of scouts that try a new texture
+MOVED, RETEXTURED = 0.18, 0.15  # the shares of variations that move the parent, and that mostly replace it
 
 
 class State(NamedTuple):
@@ -62,7 +61,7 @@ class PatchSearch(PatchAttack):
     """
 
     exploration: float = traced(0.22, low=0, high=1)  # the scouts' share once the opening is over
-    step_size: float = traced(0.5, above=0)  # a variation's first distance, as a share of `epsilon`
+    step_size: float = traced(0.4, above=0)  # a variation's first distance, as a share of `epsilon`
 
     def init(self, key: Array, goal: Goal) -> State:
         block = self.block(goal)
@@ -123,7 +122,7 @@ class PatchSearch(PatchAttack):
         """Corners (n, 2) and directions (n, d) near those of the most promising patch."""
         parent = state.archive.take(_promise(state.archive, state.effort, left).argmax(keepdims=True))
         effort = state.effort[parent.corners[0, 0], parent.corners[0, 1]]
-        distance = self.step_size * (0.27 + 0.73 / (1 + effort / 64))
+        distance = self.step_size * (0.25 + 0.75 / (1 + effort / 64))
         uphill = (0.3 + 1.4 * draws.amount) * slope(state.archive, parent, self.side(goal) / 2)
         # The part off the slope is what the next fit learns from.
         stepped = parent.contents + distance * (uphill + unit(draws.noise + 0.7 * draws.textures))
@@ -134,7 +133,7 @@ class PatchSearch(PatchAttack):
 
 
 def _promise(patches: Patches, effort: Array, left: ArrayLike) -> Array:
-    """The gain that each patch may reach in `left` queries: half as much again if its place is untried."""
+    """The gain that each patch may reach in `left` queries: 40% more if its place is untried."""
     tries = effort[patches.corners[:, 0], patches.corners[:, 1]]
-    growth = 0.5 / (1 + tries / 32) - jnp.minimum(tries / 1500, 0.5)
+    growth = 0.4 / (1 + tries / 32) - jnp.minimum(tries / 1500, 0.5)
     return patches.gains * (1 + jnp.sign(patches.gains) * growth * jnp.minimum(left / REFINEMENT, 1))

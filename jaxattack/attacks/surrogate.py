@@ -10,7 +10,7 @@ from jaxattack.attacks.patches import unit
 from jaxattack.attacks.sampling import ranks
 
 NEIGHBOURS = 32  # patches in a fit
-RIDGE = 0.02
+RIDGE = 0.003
 
 
 class Patches(NamedTuple):
