@@ -15,11 +15,11 @@ def command(
     out: options.ReportOption = None,
 ) -> None:
     """Verify an allocation in exact arithmetic: each broken rule, and each task's slack."""
-    from jaxopt_ima import summary
-    from jaxopt_ima.allocations import read_allocation
-    from jaxopt_ima.choice import parse_picks
-    from jaxopt_ima.design import check
-    from jaxopt_ima.report import write_results
+    from jaxopt_ima.design import summary
+    from jaxopt_ima.design.allocations import read_allocation
+    from jaxopt_ima.design.choice import parse_picks
+    from jaxopt_ima.design.report import write_results
+    from jaxopt_ima.design.verdict import check
     from jaxsweep.files import to_json
 
     system = options.open_system(file, column)

@@ -25,10 +25,10 @@ def command(
     ] = None,
 ) -> None:
     """Write a node's ARINC 653 XML, or another kernel's format, from a feasible allocation."""
-    from jaxopt_ima.allocations import read_allocation
-    from jaxopt_ima.choice import parse_picks
-    from jaxopt_ima.design import check
-    from jaxopt_ima.export import configuration, file_names
+    from jaxopt_ima.design.allocations import read_allocation
+    from jaxopt_ima.design.choice import parse_picks
+    from jaxopt_ima.design.export import configuration, file_names
+    from jaxopt_ima.design.verdict import check
     from jaxopt_ima.system import as_name
     from jaxsweep.files import write_text
 

@@ -10,7 +10,7 @@ from jaxsweep.errors import InputError
 from jaxsweep.terminal import print_table
 
 if TYPE_CHECKING:
-    from jaxopt_ima.design import Design
+    from jaxopt_ima.design.verdict import Design
     from jaxopt_ima.system import System
 
 FORMATS = "JSON, YAML, TOML, xlsx, or a folder of CSV tables"
@@ -52,14 +52,14 @@ def open_system(file: Path | None, columns: Iterable[str] | None = None) -> "Sys
 
 
 def print_rows(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
-    from jaxopt_ima.summary import table
+    from jaxopt_ima.design.summary import table
 
     if rows:
         print_table(title, *table(rows))
 
 
 def print_loads(design: "Design") -> None:
-    from jaxopt_ima.summary import units_line
+    from jaxopt_ima.design.summary import units_line
 
     print_rows(f"Partitions{units_line(design.system)}", design.load_rows("tasks"))
     print_rows(f"Nodes{units_line(design.system)}", design.load_rows("partitions"))

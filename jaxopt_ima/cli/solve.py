@@ -14,7 +14,7 @@ from jaxsweep.errors import InputError
 from jaxsweep.registry import parse_settings
 
 if TYPE_CHECKING:
-    from jaxopt_ima.design import Design
+    from jaxopt_ima.design.verdict import Design
     from jaxopt_ima.solution import Solution
 
 MAX_POINTS = 20  # rows of a front on the terminal
@@ -44,10 +44,10 @@ def command(
     out: options.ReportOption = None,
 ) -> None:
     """Find both Pareto fronts, and recommend one design."""
-    from jaxopt_ima.allocations import read_allocation
-    from jaxopt_ima.choice import allocation_of, choose, parse_picks
-    from jaxopt_ima.design import check
-    from jaxopt_ima.report import write_results
+    from jaxopt_ima.design.allocations import read_allocation
+    from jaxopt_ima.design.choice import allocation_of, choose, parse_picks
+    from jaxopt_ima.design.report import write_results
+    from jaxopt_ima.design.verdict import check
     from jaxsweep.files import to_json, write_json
 
     if max_moves is not None and earlier is None:
@@ -99,7 +99,7 @@ def command(
 
 
 def _print(solution: "Solution", chosen: Mapping[str, int], design: "Design") -> None:
-    from jaxopt_ima import summary
+    from jaxopt_ima.design import summary
 
     for level in solution:
         rows, lines = summary.front_rows(level, chosen.get(level.level)), list(summary.remarks(level))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 
 from jaxopt_ima.formats.sheets import Cell
-from jaxopt_ima.units import EXACT
+from jaxopt_ima.formats.units import EXACT
 
 _OTHER = {".": ",", ",": "."}
 _STYLES = {

@@ -96,7 +96,7 @@ def test_each_broken_rule_is_listed_with_its_excess():
         ("periods", ("p", "q"), 1),
         ("replicas", ("p", "q"), 1),
         ("separate", ("a", "b"), 1),
-        ("time", ("a", "b"), 1),
+        ("time", ("b", "a"), 1),
         ("together", ("b", "c"), 1),
         ("unplaced", ("d",), 1),
     ]

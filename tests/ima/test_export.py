@@ -10,7 +10,7 @@ import xmlschema
 import yaml
 
 import jaxopt_ima as ima
-from jaxopt_ima.export import configuration, file_names
+from jaxopt_ima.design.export import configuration, file_names
 from jaxsweep.errors import InputError
 
 NAMES = ["Kabine Süd", 'a<b&c "d"', "=1+1", "a name that is longer than thirty characters"]

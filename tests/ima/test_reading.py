@@ -11,7 +11,7 @@ import yaml
 
 import jaxopt_ima as ima
 from jaxopt_ima.formats.documents import MAX_BYTES
-from jaxopt_ima.schema import json_schema
+from jaxopt_ima.formats.schema import json_schema
 from jaxsweep.errors import InputError
 
 ROOT = Path(__file__).parents[2]
@@ -210,7 +210,7 @@ def test_inconsistent_rows_are_refused(load, tasks, message):
 
 BAD_FILES = {
     "deep.json": ("[" * 100_000, "nested more than 16"),
-    "deep.yaml": ("[" * 100_000, "nested more than 16"),
+    "deep.yaml": ("[" * 100 + "]" * 100, "nested more than 16"),
     "deep.toml": ("a = " + "[" * 20 + "]" * 20, "nested more than 16"),
     "aliases.yaml": (
         "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12)),

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxopt_ima.choice import allocation_of, choose
+from jaxopt_ima.design.choice import allocation_of, choose
 from jaxopt_ima.formats.documents import read_document
 from jaxopt_ima.reading import MAX_SHOWN, refusal
 from jaxopt_ima.solution import COST_NAMES, LevelSolution, Point, Solution

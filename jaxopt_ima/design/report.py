@@ -5,9 +5,9 @@ from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxopt_ima import summary
 from jaxopt_ima.checker import plain
-from jaxopt_ima.design import FORMAT_VERSION, Design, Row
+from jaxopt_ima.design import summary
+from jaxopt_ima.design.verdict import FORMAT_VERSION, Design, Row
 from jaxopt_ima.solution import LevelSolution, Solution
 from jaxsweep.files import StrPath, write_csv, write_json
 

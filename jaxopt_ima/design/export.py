@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
-from jaxopt_ima.design import Design
+from jaxopt_ima.design.verdict import Design
+from jaxopt_ima.design.windows import period_on
 from jaxopt_ima.formats.documents import read_text
+from jaxopt_ima.formats.units import digits, scale
 from jaxopt_ima.system import Units
-from jaxopt_ima.units import digits, scale
-from jaxopt_ima.windows import period_on
 from jaxsweep.errors import InputError, suggest
 from jaxsweep.files import StrPath
 
@@ -53,7 +53,7 @@ def configuration(design: Design, node: str, template: StrPath = "arinc653") -> 
 
 def template_path(template: StrPath) -> Path:
     if str(template) in BUNDLED:
-        return Path(__file__).with_name("templates") / BUNDLED[str(template)]
+        return Path(__file__).parents[1] / "templates" / BUNDLED[str(template)]
     if not Path(template).is_file():
         raise InputError(f"template {template}: no such file; the bundled ones are {', '.join(BUNDLED)}")
     return Path(template)

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
-from jaxopt_ima.allocations import Allocation, read_allocation, validated
 from jaxopt_ima.checker import Evaluation, Violation, evaluate, lateness, plain
+from jaxopt_ima.design.allocations import Allocation, read_allocation, validated
+from jaxopt_ima.design.windows import Window, elapsed, major_frame, patterns
 from jaxopt_ima.level import Level, partition_level, task_level
 from jaxopt_ima.system import Node, Partition, System
-from jaxopt_ima.windows import Window, elapsed, major_frame, patterns
 from jaxsweep.files import StrPath
 
 FORMAT_VERSION = 1
