@@ -16,6 +16,7 @@ STATUSES = {
     "rejected": "the search ended outside its limits, so the clean image is returned",
     "interrupted": "the run was stopped before this image was finished",
 }
+COLUMNS = ("status", "success", "correct", "predicted", "queries", "l0", "l1", "l2", "linf", "ssim", "floor")
 DISTANCES = {0: "l0", 1: "l1", 2: "l2", np.inf: "linf"}
 VERDICTS = ("success", "not_found")
 """The statuses that follow a fair try at a rightly classified image."""
@@ -52,5 +53,4 @@ class AttackResult:
 
     def columns(self) -> dict[str, Any]:
         """Everything but the images, for a table with a row an image."""
-        names = "status success correct predicted queries l0 l1 l2 linf ssim floor"
-        return {name: getattr(self, name) for name in names.split()}
+        return {name: getattr(self, name) for name in COLUMNS}

@@ -14,7 +14,7 @@ from jaxattack.attacks.base import Attack
 from jaxattack.driver import as_targets, attack, require_fit
 from jaxattack.inputs import as_images, as_labels
 from jaxattack.models.model import BlackBox, Model
-from jaxattack.results import AttackResult
+from jaxattack.results import COLUMNS, AttackResult
 from jaxattack.scoring import scorer_for
 from jaxsweep import runner
 from jaxsweep.devices import replicate
@@ -102,7 +102,16 @@ def sweep(
     arguments["targets"] = None if targets is None else digest(targets)
     measures = [Measure("correct"), Measure("success", among="correct")]
     measures += [Measure(column, among="success") for column in ("queries", "l2", "linf")]
-    job = Job("jaxattack", arguments, blocks, ("model",), list(vary or ()), measures, NOTE, repeats=seeds)
+    job = Job(
+        "jaxattack",
+        arguments,
+        blocks,
+        ("model",),
+        list(map(_column, vary or ())),
+        measures,
+        NOTE,
+        repeats=seeds,
+    )
     return runner.run(job, out, chunk_size, progress)
 
 
@@ -124,8 +133,17 @@ def _block(
         found = {"run": np.flatnonzero(result.success), "adversarial": result.adversarial[result.success]}
         return lambda: {RUNS: rows | result.columns(), "examples": found}
 
-    cells = [{"model": model, "attack": variant.name, **variant.values} for variant in group]
+    cells = [
+        {"model": model, "attack": variant.name}
+        | {_column(name): value for name, value in variant.values.items()}
+        for variant in group
+    ]
     return Block(cells, len(group) * seeds * count, count, lambda: size, start)
+
+
+def _column(parameter: str) -> str:
+    """A varied parameter's column, which must not be that of a result, as `queries` and `ssim` are."""
+    return f"{parameter}_asked" if parameter in COLUMNS else parameter
 
 
 def _fingerprint(model: Model | BlackBox, images: np.ndarray) -> dict[str, Any]:

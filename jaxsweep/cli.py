@@ -39,6 +39,7 @@ def application(package: str, summary: str) -> typer.Typer:
 
 def run(package: str, name: str, summary: str) -> None:
     """Run the command, with bad input as exit status 2."""
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         application(package, summary)(prog_name=name)
     except InputError as error:

@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 
 import jaxattack as ja
 import jaxopt_ima as ima
-from jaxopt_ima.report import fronts_figure
 from jaxsweep.pages import new_figure, save_figure
 from jaxsweep.terminal import print_table
 
@@ -33,7 +32,7 @@ def schedule(key: jax.Array) -> Figure:
     ]
     header = ["level", "method", "status", "points", "least utilization", "least time or delay"]
     print_table("The paper's system", header, rows)
-    figure = fronts_figure(proved)
+    figure = ima.fronts_figure(proved)
     for axes, level in zip(figure.axes, heuristic):
         points = np.array([(point.utilization, point.cost) for point in level.front])
         axes.lines[0].set_label("proved front")

@@ -57,6 +57,12 @@ def test_an_attack_sweep_gives_what_attack_gives(compiled):
     np.testing.assert_array_equal(examples, result.adversarial[result.success])
 
 
+def test_a_varied_budget_keeps_a_column_of_its_own():
+    rows = ja.sweep(KEY, MODEL, IMAGES[:8], LABELS[:8], "sparse-rs", vary={"queries": [9, 30]}).rows
+    assert list(rows["queries_asked"]) == [9] * 8 + [30] * 8
+    assert (rows["queries"] <= rows["queries_asked"]).all() and rows["queries"].min() < 9
+
+
 def test_other_weights_or_images_are_another_sweep(tmp_path):
     method = ja.BIM(epsilon=0.2, norm=2, steps=5)
     ja.sweep(KEY, MODEL, IMAGES[:8], LABELS[:8], method, out=tmp_path)
