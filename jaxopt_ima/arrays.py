@@ -23,7 +23,7 @@ def product(first: ArrayLike, second: ArrayLike) -> Array:
 
 
 def computed_once(values: Array) -> Array:
-    """The integers or truths `values`, kept out of the loops that read them.
+    """`values`, kept out of the loops that read them.
 
     XLA's CPU backend would compute an individual's draws again for each of its genes, and it ignores
     `optimization_barrier` when it fuses. It doesn't fuse through a loop, even one that never runs.
@@ -32,7 +32,7 @@ def computed_once(values: Array) -> Array:
     def through_loop(values: Array) -> Array:
         never = jax.lax.optimization_barrier(jnp.array(False))
         return jax.lax.while_loop(
-            lambda carry: carry[0], lambda carry: (~carry[0], ~carry[1]), (never, values)
+            lambda carry: carry[0], lambda carry: (~carry[0], carry[1][::-1]), (never, values)
         )[1]
 
     return jax.lax.platform_dependent(values, cpu=through_loop, default=lambda values: values)

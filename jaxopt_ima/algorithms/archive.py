@@ -47,7 +47,9 @@ def offer(archive: Archive, candidates: Array, scores: Scores) -> Archive:
         jnp.where(least < archive.violation, jnp.inf, values)
         for values in (archive.utilization, archive.cost)
     )
-    covered = (utilization[:, None] <= scores.utilization[None]) & (cost[:, None] <= scores.cost[None])
+    # Of the members whose utilization is no higher than a candidate's, the last is the cheapest.
+    no_higher = jnp.searchsorted(utilization, scores.utilization, side="right")
+    covered = take(jnp.append(jnp.float32(jnp.inf), cost), no_higher) <= scores.cost
     index = jnp.arange(len(violation))
 
     def admit_one(carry: tuple[Points, Array]) -> tuple[Points, Array]:
@@ -61,7 +63,7 @@ def offer(archive: Archive, candidates: Array, scores: Scores) -> Archive:
 
     spare = Points(jnp.float32(jnp.inf), jnp.float32(jnp.inf), jnp.int32(0))
     points = jax.tree.map(jnp.append, Points(utilization, cost, jnp.arange(size)), spare)
-    waiting = (violation == least) & ~covered.any(0)
+    waiting = (violation == least) & ~covered
     points, _ = jax.lax.while_loop(lambda carry: carry[1].any(), admit_one, (points, waiting))
     source = points.source[:size]
     kept = take(archive.members, jnp.minimum(source, size - 1))

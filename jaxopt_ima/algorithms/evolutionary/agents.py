@@ -38,7 +38,7 @@ def act(
     """
     size = len(agents.state)
     values = _row(agents.table, agents.state)
-    eligible = (values == values.max(0)[None]) | (draws.uniform((1, size)) < exploration)
+    eligible = (values == _best(values)[None]) | (draws.uniform((1, size)) < exploration)
     # Each eligible action draws a lot, whose lowest bits name the action.
     lots = (draws.bits((3, size)) >> 3 << 2).astype(jnp.int32) | jnp.arange(3)[:, None]
     action = jnp.where(enabled, jnp.where(eligible, lots, -1).max(0) & 3, KEEP)
@@ -59,13 +59,18 @@ def outcome(better: Array, worse: Array) -> Array:
 def learn(agents: Agents, state: Array, learning_rate: ArrayLike, discount: ArrayLike) -> Agents:
     """The Bellman update after the last action has led to `state` (P,)."""
     reward = (state == CHILD_DOMINATES).astype(jnp.float32) - (state == PARENT_DOMINATES)
-    target = reward + product(discount, _row(agents.table, state).max(0))
+    target = reward + product(discount, _best(_row(agents.table, state)))
     three = jnp.arange(3)
     taken = (three[:, None, None] == agents.state[None, None]) & (
         three[None, :, None] == agents.action[None, None]
     )
     change = product(learning_rate, target[None, None] - agents.table)
     return agents._replace(table=agents.table + jnp.where(taken, change, 0), state=state)
+
+
+def _best(values: Array) -> Array:
+    # Spelt out, since XLA would give a maximum over an axis a loop of its own.
+    return jnp.maximum(jnp.maximum(values[LOWER], values[RAISE]), values[KEEP])
 
 
 def _row(table: Array, state: Array) -> Array:

@@ -12,12 +12,12 @@ from jaxopt_ima.algorithms.archive import Archive, empty_archive, offer, to_fron
 from jaxopt_ima.algorithms.base import Algorithm, Front
 from jaxopt_ima.algorithms.draws import Draws, new_seed
 from jaxopt_ima.algorithms.evolutionary.genes import GENE, decode, limit_moves, uniform_genes
-from jaxopt_ima.arrays import take
+from jaxopt_ima.arrays import computed_once, take
 from jaxopt_ima.evaluation import Scores, constraint_count, evaluate
 from jaxopt_ima.problem import Problem
 from jaxsweep.devices import even_size
 
-GENES_AT_ONCE = 2**24
+GENES_AT_ONCE = 2**25
 
 
 class Population(NamedTuple):
@@ -105,13 +105,16 @@ def scores_of(problem: Problem, genes: Array) -> Scores:
         return evaluate(problem, decode(problem, genes))
     piece = even_size(size, GENES_AT_ONCE // problem.items)
     starts = np.minimum(np.arange(0, size, piece), size - piece)  # the last piece may overlap
-    pieces = jax.lax.map(
-        lambda start: scores_of(problem, jax.lax.dynamic_slice_in_dim(genes, start, piece, axis=1)), starts
-    )
-    overlap = len(starts) * piece - size
-    return jax.tree.map(
-        lambda values: jnp.concatenate([*values[:-1], values[-1, ..., overlap:]], axis=-1), pieces
-    )
+
+    def scored(start: Array) -> Scores:
+        part = computed_once(jax.lax.dynamic_slice_in_dim(genes, start, piece, axis=1))
+        return jax.tree.map(computed_once, scores_of(problem, part))
+
+    def joined(values: Array) -> Array:
+        whole = jnp.moveaxis(values[:-1], 0, -2).reshape(*values.shape[1:-1], -1)
+        return jnp.concatenate([whole, values[-1, ..., whole.shape[-1] - size :]], axis=-1)
+
+    return jax.tree.map(joined, jax.lax.map(scored, starts))
 
 
 def random_at_first(draws: Draws, state: State, children: Array) -> Array:
