@@ -13,11 +13,11 @@ from numpy.typing import ArrayLike
 from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.algorithms.base import Algorithm
 from jaxopt_ima.algorithms.msq_mode import MSQMODE
-from jaxopt_ima.budget import Budget, Spent
 from jaxopt_ima.checker import evaluate
-from jaxopt_ima.exact import MOST_WORK, exact_front, work
 from jaxopt_ima.indicators import REFERENCE, gap, hypervolume, non_dominated
 from jaxopt_ima.level import Level
+from jaxopt_ima.solving.budget import Budget, Spent
+from jaxopt_ima.solving.exact import MOST_WORK, exact_front, work
 from jaxopt_ima.study.references import checked_references
 from jaxopt_ima.sweeping import LEVELS, sweep
 from jaxopt_ima.system import System
