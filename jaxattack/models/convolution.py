@@ -1,7 +1,7 @@
 """The convolution that the Flax networks and imported ONNX models share.
 
-Accelerators get one plain `conv_general_dilated`. XLA's CPU convolution is a hundred times slower than
-usual on a map smaller than its kernel, and inside a loop on any layout but NHWC/HWIO, which is what
+Accelerators get one plain `conv_general_dilated`. XLA's CPU convolution is up to a hundred times slower than
+usual on a map smaller than its kernel, depthwise, and inside a loop on any layout but NHWC/HWIO, which is what
 automatic differentiation emits. So the CPU has its own branch, and the gradient to the input is
 written as another call of `convolve`. Only reverse-mode differentiation is defined.
 """
@@ -54,13 +54,6 @@ def convolve_transposed(cotangent: Array, kernel: Array, geometry: Geometry, siz
     return convolve(cotangent, turned, reverse)
 
 
-def windows(maps: Array, rows: int, columns: int) -> Array:
-    """Whole, disjoint windows on axes 2 and 4. On CPU, reducing those beats `lax.reduce_window`."""
-    count, height, width, channels = maps.shape
-    whole = maps[:, : height - height % rows, : width - width % columns]
-    return whole.reshape(count, height // rows, rows, width // columns, columns, channels)
-
-
 def _dilated(length: int, dilation: int) -> int:
     return (length - 1) * dilation + 1
 
@@ -85,6 +78,8 @@ def _convolve(images: Array, kernel: Array, geometry: Geometry) -> Array:
 
 
 def _fastest_on_cpu(images: Array, kernel: Array, geometry: Geometry) -> Array:
+    if 1 < geometry.groups == images.shape[3] == kernel.shape[3]:
+        return _depthwise(images, kernel, geometry)
     if geometry.groups == 1 and images.size:
         if images.shape[1] < kernel.shape[0] or images.shape[2] < kernel.shape[1]:
             return _by_taps(images, kernel, geometry)
@@ -95,6 +90,31 @@ def _fastest_on_cpu(images: Array, kernel: Array, geometry: Geometry) -> Array:
 
 def _direct(images: Array, kernel: Array, geometry: Geometry) -> Array:
     return lax.conv_general_dilated(images, kernel, *geometry[:4], ("NHWC", "HWIO", "NHWC"), geometry.groups)
+
+
+def shifted(maps: Array, window: tuple[int, ...], geometry: Geometry, filler: float = 0.0) -> list[Array]:
+    """For each place in the window, row by row, the pixels that it meets: each (N, H', W', C)."""
+    margins = [(*margin, dilation - 1) for margin, dilation in zip(geometry.padding, geometry.input_dilation)]
+    # Without the barrier XLA would work out the padding again for each place.
+    padded = lax.optimization_barrier(
+        lax.pad(maps, jnp.asarray(filler, maps.dtype), [(0, 0, 0), *margins, (0, 0, 0)])
+    )
+    count, height, width, channels = padded.shape
+    down, across = (range(0, size * step, step) for size, step in zip(window, geometry.kernel_dilation))
+    return [
+        lax.slice(
+            padded,
+            (0, row, column, 0),
+            (count, height - down[-1] + row, width - across[-1] + column, channels),
+            (1, *geometry.strides, 1),
+        )
+        for row, column in itertools.product(down, across)
+    ]
+
+
+def _depthwise(images: Array, kernel: Array, geometry: Geometry) -> Array:
+    taps = kernel.reshape(-1, 1, 1, 1, kernel.shape[3])
+    return functools.reduce(jnp.add, map(jnp.multiply, shifted(images, kernel.shape[:2], geometry), taps))
 
 
 def _by_taps(images: Array, kernel: Array, geometry: Geometry) -> Array:

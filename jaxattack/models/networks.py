@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxattack.models.card import Card, parse_architecture
-from jaxattack.models.convolution import Geometry, convolve, windows
+from jaxattack.models.convolution import Geometry, Pair, convolve
+from jaxattack.models.pooling import max_pool, sum_pool
 
 VGG_BLOCKS = ((2, 1), (2, 2), (3, 4), (3, 8), (3, 8))  # convolutions, and channels in units of the width
 VGG_DENSE_HEAD_FROM = 224  # pixels; smaller images get an average and one linear layer instead
@@ -34,8 +35,10 @@ class Conv(nn.Module):
         return convolve(maps.astype(dtype), kernel.astype(dtype), geometry) + bias.reshape(1, 1, 1, -1)
 
 
-def _quads(maps: Array) -> Array:
-    return windows(maps, min(maps.shape[1], 2), min(maps.shape[2], 2))
+def _halving(maps: Array) -> tuple[Pair, Geometry]:
+    """Disjoint 2 × 2 windows; a side that is down to one pixel stays."""
+    window = min(maps.shape[1], 2), min(maps.shape[2], 2)
+    return window, Geometry(strides=window)
 
 
 def _normalised_relu(maps: Array, training: bool) -> Array:
@@ -61,7 +64,7 @@ class VGG16(nn.Module):
             for layer in range(1, layers + 1):
                 maps = Conv(self.width * factor, name=f"conv{block}_{layer}")(maps)
                 # ReLU and max-pooling commute; pooling first leaves a quarter of the ReLUs.
-                maps = nn.relu(_quads(maps).max((2, 4)) if layer == layers else maps)
+                maps = nn.relu(max_pool(maps, *_halving(maps)) if layer == layers else maps)
         return maps.mean((1, 2)) if self.average else maps
 
 
@@ -111,7 +114,8 @@ class DenseNet(nn.Module):
         maps = Conv(2 * self.width)(maps)
         for block, layers in enumerate((2, 4, 4)):
             if block:
-                maps = _quads(Conv(maps.shape[-1] // 2, 1)(_normalised_relu(maps, training))).mean((2, 4))
+                maps = Conv(maps.shape[-1] // 2, 1)(_normalised_relu(maps, training))
+                maps = sum_pool(maps, *_halving(maps)) / 4
             for _ in range(layers):
                 inner = Conv(4 * self.width, 1)(_normalised_relu(maps, training))
                 maps = jnp.concatenate([Conv(self.width)(_normalised_relu(inner, training)), maps], -1)

@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxattack.models.convolution import Geometry, Pair, convolve, windows
+from jaxattack.models.convolution import Geometry, Pair, convolve
 from jaxattack.models.onnx.tensors import Call, Maps, channels_last, logical, rule
+from jaxattack.models.pooling import max_pool, sum_pool
 
 
 def _maps(call: Call, x: Any) -> Any:
@@ -52,27 +52,20 @@ def _pool(call: Call, x: Any) -> Maps:
         room = sides[axis] + before + after - (window[axis] - 1) * geometry.kernel_dilation[axis] - 1
         if room + -room % stride < sides[axis] + before:  # a window may not start in the padding
             padding[axis] = before, after + -room % stride
-    if geometry == Geometry(strides=window) and padding == [(0, 0), (0, 0)]:
-        tiles = windows(maps, *window)
-        return Maps(tiles.max((2, 4)) if call.operation == "MaxPool" else tiles.mean((2, 4)))
-
-    def pooled(array: Any, start: float, combine: Any, margins: Any) -> Any:
-        shape, strides, dilations = (
-            (1, *pair, 1) for pair in (window, geometry.strides, geometry.kernel_dilation)
-        )
-        return lax.reduce_window(
-            array, start, combine, shape, strides, [(0, 0), *margins, (0, 0)], None, dilations
-        )
-
+    whole = geometry._replace(padding=(padding[0], padding[1]))
     if call.operation == "MaxPool":
-        return Maps(pooled(maps, -np.inf, lax.max, padding))
-    counted = np.pad(
-        np.ones(sides, np.float32), geometry.padding, constant_values=call.get("count_include_pad", 0)
-    )
-    overhang = [(0, whole[1] - stated[1]) for whole, stated in zip(padding, geometry.padding)]
-    with jax.ensure_compile_time_eval():
-        counts = np.asarray(pooled(counted[None, :, :, None], 0.0, lax.add, overhang))
-    return Maps(pooled(maps, 0.0, lax.add, padding) * (1 / counts))
+        return Maps(max_pool(maps, window, whole))
+    sums = sum_pool(maps, window, whole)
+
+    def counted(axis: int) -> np.ndarray:
+        """How many of its places each window averages over."""
+        before, after = geometry.padding[axis]
+        starts = np.arange(sums.shape[1 + axis]) * geometry.strides[axis] - before
+        places = starts[:, None] + np.arange(window[axis]) * geometry.kernel_dilation[axis]
+        low, high = (-before, sides[axis] + after) if call.get("count_include_pad") else (0, sides[axis])
+        return ((places >= low) & (places < high)).sum(1)
+
+    return Maps(sums * (1 / np.outer(counted(0), counted(1))).astype(np.float32)[None, :, :, None])
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool", takes="first")
@@ -99,8 +92,7 @@ def _resize(call: Call, x: Any, region: Any = None, scales: Any = None, sizes: A
         call.opset < 11
         or mode == "cubic"
         or call.get("antialias")
-        or "crop" in mapping
-        or "symmetric" in mapping[5:]
+        or mapping in ("tf_crop_and_resize", "half_pixel_symmetric")
     ):
         raise call.lacks(
             f"mode {mode}, {mapping}, antialias {call.get('antialias', 0)} in opset {call.opset}"
