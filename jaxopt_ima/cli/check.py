@@ -11,6 +11,8 @@ def command(
     allocation: options.AllocationArgument,
     column: options.ColumnOption = None,
     pick: options.PickOption = None,
+    earlier: options.FromOption = None,
+    max_moves: options.MovesOption = None,
     as_json: JsonOption = False,
     out: options.ReportOption = None,
 ) -> None:
@@ -24,7 +26,7 @@ def command(
 
     system = options.open_system(file, column)
     places, solution = read_allocation(system, allocation, parse_picks(pick or ()))
-    design = check(system, places)
+    design = check(system, places, **options.move_limit(system, earlier, max_moves))
     written = write_results(out, design, solution) if out else []
     if as_json:
         print(to_json(design.document()))

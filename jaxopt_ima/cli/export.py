@@ -17,6 +17,9 @@ def command(
     template: Annotated[
         str, typer.Option(metavar="NAME|FILE", help="arinc653, a653rs-linux, or your own Jinja template.")
     ] = "arinc653",
+    time_unit: Annotated[
+        str | None, typer.Option(help="s, ms, us or ns, for a system that names none.")
+    ] = None,
     column: options.ColumnOption = None,
     pick: options.PickOption = None,
     out: Annotated[
@@ -35,6 +38,12 @@ def command(
     system = options.open_system(file, column)
     if not system.nodes:
         raise InputError(f"{file}: the system has no nodes, so it has no major frame to export")
+    if time_unit:
+        if system.units.time not in (None, time_unit):
+            raise InputError(
+                f"--time-unit {time_unit}: {file} says that its times are in {system.units.time}"
+            )
+        system = system.model_copy(update={"units": system.units.model_copy(update={"time": time_unit})})
     design = check(system, read_allocation(system, allocation, parse_picks(pick or ()))[0])
     if not design.feasible:
         print(f"Not feasible, so not exported:\n{options.broken_rules(design, 20)}", file=sys.stderr)

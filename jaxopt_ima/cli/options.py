@@ -33,6 +33,13 @@ PickOption = Annotated[
         "balanced (the default), utilization or cost.",
     ),
 ]
+FromOption = Annotated[
+    Path | None, typer.Option("--from", metavar="ALLOCATION", help="An existing design, to count moves from.")
+]
+MovesOption = Annotated[
+    int | None,
+    typer.Option(min=0, help="How many of its tasks and partitions may move in all. By default 0."),
+]
 ReportOption = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write the allocation, CSV tables and an HTML report here.")
 ]
@@ -51,6 +58,17 @@ def open_system(file: Path | None, columns: Iterable[str] | None = None) -> "Sys
     return example() if file is None else load(file, headings)
 
 
+def move_limit(system: "System", earlier: Path | None, max_moves: int | None) -> dict[str, Any]:
+    """The arguments of `solve` and `check` for --from and --max-moves."""
+    from jaxopt_ima.design.allocations import read_allocation
+
+    if earlier is not None:
+        return {"origin": read_allocation(system, earlier, earlier=True)[0], "max_moves": max_moves or 0}
+    if max_moves is not None:
+        raise InputError("--max-moves needs --from ALLOCATION, the design that moves are counted from")
+    return {}
+
+
 def print_rows(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
     from jaxopt_ima.design.summary import table
 
@@ -63,6 +81,9 @@ def print_loads(design: "Design") -> None:
 
     print_rows(f"Partitions{units_line(design.system)}", design.load_rows("tasks"))
     print_rows(f"Nodes{units_line(design.system)}", design.load_rows("partitions"))
+    print_rows("Moves", design.moves)
+    if design.origin and not design.moves:
+        print("Nothing moves.\n")
 
 
 def broken_rules(design: "Design", most: int | None = None) -> str:

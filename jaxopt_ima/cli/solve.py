@@ -3,14 +3,12 @@
 import sys
 import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jaxopt_ima.cli import options
 from jaxsweep.cli import JsonOption, SeedOption, SetOption
-from jaxsweep.errors import InputError
 from jaxsweep.registry import parse_settings
 
 if TYPE_CHECKING:
@@ -34,26 +32,19 @@ def command(
     settings: SetOption = None,
     column: options.ColumnOption = None,
     pick: options.PickOption = None,
-    earlier: Annotated[
-        Path | None, typer.Option("--from", metavar="ALLOCATION", help="An existing design to add to.")
-    ] = None,
-    max_moves: Annotated[
-        int | None, typer.Option(min=0, help="How many of its tasks and partitions may move. By default 0.")
-    ] = None,
+    earlier: options.FromOption = None,
+    max_moves: options.MovesOption = None,
     as_json: JsonOption = False,
     out: options.ReportOption = None,
 ) -> None:
     """Find both Pareto fronts, and recommend one design."""
-    from jaxopt_ima.design.allocations import read_allocation
     from jaxopt_ima.design.choice import allocation_of, choose, parse_picks
     from jaxopt_ima.design.report import write_results
     from jaxopt_ima.design.verdict import check
     from jaxsweep.files import to_json, write_json
 
-    if max_moves is not None and earlier is None:
-        raise InputError("--max-moves needs --from ALLOCATION, the design that moves are counted from")
     system, picks = options.open_system(file, column), parse_picks(pick or ())
-    origin = read_allocation(system, earlier, earlier=True)[0] if earlier else None
+    limit = options.move_limit(system, earlier, max_moves)
     if out:  # learn now, not after the search, that nothing can be written
         out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out).close()
@@ -61,37 +52,25 @@ def command(
     from jaxopt_ima.solver import solve
 
     parameters = {"population_size": population, "generations": generations, **parse_settings(settings)}
-    moves_allowed = (max_moves or 0) if origin else None
     solution = solve(
-        seed,
-        system,
-        algorithm,
-        parameters=parameters,
-        time_limit=time_limit,
-        origin=origin,
-        max_moves=moves_allowed,
-        progress=True,
+        seed, system, algorithm, parameters=parameters, time_limit=time_limit, progress=True, **limit
     )
     document = solution.document()
     saved = out and out / ("solution.json" if solution.feasible else "no_solution.json")
     if saved:  # first as it is, so that a wrong --pick loses no search
         write_json(saved, document)
-    chosen = choose(solution, picks, origin)
-    design = check(system, allocation_of(solution, chosen))
-    moves = design.moves(origin or {})
+    chosen = choose(solution, picks, limit.get("origin"))
+    design = check(system, allocation_of(solution, chosen), **limit)
     document["picked"] = {kind: index + 1 for kind, index in chosen.items()}
     document["design"] = design.allocation if design.feasible else None
-    document |= {"moves": moves} if origin else {}
+    document |= {"moves": design.moves} if limit else {}
     if as_json:
         print(to_json(document))
     else:
         _print(solution, chosen, design)
-        options.print_rows("Moves", moves)
-        if origin and design.feasible and not moves:
-            print("Nothing moves.")
     if saved:
         write_json(saved, document)
-        names = [path.name for path in (saved, *write_results(saved.parent, design, solution, moves))]
+        names = [path.name for path in (saved, *write_results(saved.parent, design, solution))]
         print(f"Wrote to {out}: {', '.join(names)}", file=sys.stderr if as_json else sys.stdout)
     if as_json and solution.feasible and not design.feasible:
         print(f"The chosen design breaks:\n{options.broken_rules(design, 20)}", file=sys.stderr)

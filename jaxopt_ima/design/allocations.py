@@ -44,6 +44,8 @@ def validated(
     system: System, document: Mapping[str, Any], source: str, *, earlier: bool = False
 ) -> Allocation:
     """Refuse what isn't an allocation of `system`. Items may be left out."""
+    if isinstance(document.get("partitions"), list):
+        raise InputError(f'{source}: looks like a system; an allocation is {{"tasks": {{"t1": "p5"}}, ...}}')
     known = ("tasks", "partitions", "version")
     faults = [f"{key}: unknown key; {suggest(str(key), known)}" for key in document if key not in known]
     if str(document.get("version", 1)) != "1":

@@ -59,14 +59,17 @@ def allocation_of(solution: Solution, chosen: Mapping[str, int] | None = None) -
 
 
 def _balanced(front: Sequence[Point], origin: Mapping[str, str]) -> int:
-    """The point nearest the ideal one, with each objective scaled to the front's range."""
+    """The point nearest the ideal one, with each objective as a share of its worst value on the front.
+
+    Scaling by the front's range instead would pay any price in one objective for a trifle in the other.
+    """
     first, last = front[0], front[-1]
 
     def rank(index: int) -> tuple[int, float]:
         point = front[index]
         moves = sum(point.allocation.get(item, place) != place for item, place in origin.items())
-        across = (point.utilization - first.utilization) / (last.utilization - first.utilization or 1)
-        down = (point.cost - last.cost) / (first.cost - last.cost or 1)
+        across = (point.utilization - first.utilization) / (last.utilization or 1)
+        down = (point.cost - last.cost) / (first.cost or 1)
         return moves, across**2 + down**2
 
     return min(range(len(front)), key=rank)

@@ -109,7 +109,7 @@ def _short(name: str, index: int) -> str:
 def _filters(units: Units) -> dict[str, Any]:
     def seconds(time: Any) -> Fraction:
         if (second := scale("time", units.time)) is None:
-            found = f"{units.time!r} is not one" if units.time else "add `units: {time: ms}` to the system"
+            found = f"{units.time!r} is not one" if units.time else "set units.time or pass --time-unit"
             raise InputError(f"export needs the time unit, s, ms, us or ns: {found}")
         return Fraction(str(time)) * second
 

@@ -1,6 +1,6 @@
 """What `--out` writes: the allocation, CSV tables and one self-contained HTML page."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,9 +18,7 @@ TIGHTEST = 10
 TICKS = 4  # intervals on a Gantt chart's axis
 
 
-def write_results(
-    folder: StrPath, design: Design, solution: Solution | None = None, moves: Sequence[Row] = ()
-) -> list[Path]:
+def write_results(folder: StrPath, design: Design, solution: Solution | None = None) -> list[Path]:
     """Write the files and return their paths. A design that breaks a rule replaces no allocation or table.
 
     No name is that of an input table, so the folder may be the one that holds the system.
@@ -42,7 +40,7 @@ def write_results(
             )
             write_csv(written[-1], list(rows[0]), cells)
     written.append(allocation.with_name("report.html"))
-    _write_page(written[-1], design, solution, moves)
+    _write_page(written[-1], design, solution)
     return written
 
 
@@ -57,8 +55,7 @@ def fronts_figure(solution: Solution, chosen: Mapping[str, int | None] | None = 
         axes.step(*zip(*points), "o-", where="post", color="#2f6fb3", linewidth=0.8, markersize=4)
         if (index := (chosen or {}).get(level.level)) is not None:
             ring = {"markersize": 12, "fillstyle": "none", "color": "#c2571a", "markeredgewidth": 1.8}
-            axes.plot(*points[index], "o", label=f"chosen: point {index + 1}", **ring)
-            axes.legend(frameon=False, loc="upper right")
+            axes.plot(*points[index], "o", **ring)
         axes.set(xlabel="utilization", ylabel=summary.label(level.cost_name))
         axes.set_title(f"{summary.TITLES[level.level]}: {level.status}", fontsize=11, parse_math=False)
         axes.margins(0.08)
@@ -68,7 +65,7 @@ def fronts_figure(solution: Solution, chosen: Mapping[str, int | None] | None = 
     return figure
 
 
-def _write_page(path: Path, design: Design, solution: Solution | None, moves: Sequence[Row]) -> None:
+def _write_page(path: Path, design: Design, solution: Solution | None) -> None:
     from jaxsweep.pages import figure_uri, write_page
 
     levels = list(solution or ())
@@ -87,7 +84,6 @@ def _write_page(path: Path, design: Design, solution: Solution | None, moves: Se
         and figure_uri(fronts_figure(solution, chosen)),
         tightest=design.tightest(TIGHTEST),
         charts=_charts(design),
-        moves=moves,
     )
 
 

@@ -13,7 +13,6 @@ MEANINGS = {
     "infeasible": "proved to have no allocation",
     "unknown": "no allocation found, and none ruled out",
 }
-MAX_LISTED = 12  # names in one cell or sentence
 
 
 def headline(level: LevelSolution) -> str:
@@ -30,9 +29,9 @@ def remarks(level: LevelSolution) -> Iterator[str]:
     if why := level.why_not:
         yield f"Why not: {why.reason}"
         if why.items:
-            yield f"These {level.level} conflict: {', '.join(why.items)}"
+            yield f"These {level.level} conflict: {shown(list(why.items), 40)}"
         if why.rules:
-            yield f"Under these rules: {'; '.join(why.rules)}"
+            yield f"Under these rules: {'; '.join(why.rules[:40])}{'; ...' if why.rules[40:] else ''}"
         if why.additions:
             more = (f"{added.amount:.15g} more {added.field} for {added.name}" for added in why.additions)
             yield f"The least added capacity found to help: {' and '.join(more)}"
@@ -47,19 +46,25 @@ def label(key: str) -> str:
     return key.replace("_", " ")
 
 
-def shown(value: Any) -> str:
-    """A cell for people: about five digits, but never fewer than stand before the point."""
+def shown(value: Any, most: int = 12) -> str:
+    """A cell for people: a short decimal in full, any other to about five digits."""
+    if isinstance(value, float) and float(f"{value:.11g}") == value:
+        return f"{value:.11g}"
     if isinstance(value, float):
         return f"{value:.5g}" if abs(value) < 1e4 else f"{value:.1f}".removesuffix(".0")
     if isinstance(value, list):
-        more = f" and {len(value) - MAX_LISTED} more" if value[MAX_LISTED:] else ""
-        return ", ".join(value[:MAX_LISTED]) + more
+        more = f" and {len(value) - most} more" if value[most:] else ""
+        return ", ".join(value[:most]) + more
     return "-" if value is None else str(value)
 
 
 def table(rows: Sequence[Mapping[str, Any]]) -> tuple[list[str], list[list[str]]]:
     """The header and the cells of rows that have the same keys."""
-    return [label(key) for key in rows[0]], [[shown(value) for value in row.values()] for row in rows]
+    cells = [
+        [f"{value:.5f}" if key == "utilization" else shown(value) for key, value in row.items()]
+        for row in rows
+    ]
+    return [label(key) for key in rows[0]], cells
 
 
 def front_rows(level: LevelSolution, chosen: int | None) -> list[dict[str, Any]]:

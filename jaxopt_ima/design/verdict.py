@@ -24,6 +24,8 @@ class Design:
     system: System = dataclasses.field(repr=False)
     allocation: Allocation
     levels: dict[str, tuple[Level, Evaluation]] = dataclasses.field(repr=False)  # "tasks", "partitions"
+    origin: Mapping[str, Mapping[str, str]] = dataclasses.field(repr=False)  # an earlier allocation
+    max_moves: int | None
 
     @property
     def feasible(self) -> bool:
@@ -42,6 +44,10 @@ class Design:
                 end = self.finish[task] or Fraction(0)
                 missed = lateness(task, self.allocation["tasks"][task], end, end + slack)
                 found.append(dataclasses.replace(missed, message=f"{missed.message}, as its window is split"))
+        moved = tuple(move["name"] for move in self.moves)
+        if self.max_moves is not None and (excess := len(moved) - self.max_moves) > 0:
+            message = f"{len(moved)} move, and at most {self.max_moves} may"
+            found.append(Violation("moves", moved, None, Fraction(excess), message, excess))
         return tuple(found)
 
     @functools.cached_property
@@ -136,13 +142,14 @@ class Design:
     def _node_of(self, partition: str | None) -> Row:
         return {"node": self.allocation["partitions"].get(partition or "")} if self.system.nodes else {}
 
-    def moves(self, origin: Mapping[str, Mapping[str, str]]) -> list[Row]:
+    @property
+    def moves(self) -> list[Row]:
         """The tasks and partitions that lie elsewhere in `origin`."""
         return [
             {"name": item, "from": old, "to": new}
             for kind, places in self.allocation.items()
             for item, new in places.items()
-            if (old := origin.get(kind, {}).get(item, new)) != new
+            if (old := self.origin.get(kind, {}).get(item, new)) != new
         ]
 
     def document(self) -> dict[str, Any]:
@@ -154,14 +161,21 @@ class Design:
             document[kind] = objectives | {"loads": self.load_rows(kind)}
         if self.system.tasks:
             document["tasks"]["timing"] = self.task_rows()
-        return document | {"windows": self.window_rows()}
+        return document | {"windows": self.window_rows()} | ({"moves": self.moves} if self.origin else {})
 
 
-def check(system: System, allocation: Mapping[str, Any] | StrPath) -> Design:
+def check(
+    system: System,
+    allocation: Mapping[str, Any] | StrPath,
+    *,
+    origin: Mapping[str, Mapping[str, str]] | None = None,
+    max_moves: int | None = None,
+) -> Design:
     """Verify an allocation in exact arithmetic, with no use of the kernels.
 
     `allocation` is `{"tasks": {"t1": "p5"}, "partitions": {"p1": "n2"}}`, or a file that holds one. What it
-    leaves out counts as a broken rule; a name that the system lacks raises InputError.
+    leaves out counts as a broken rule; a name that the system lacks raises InputError. At most `max_moves`
+    tasks and partitions may lie elsewhere than in the earlier allocation `origin`.
     """
     if isinstance(allocation, Mapping):
         places = validated(system, allocation, "allocation")
@@ -170,7 +184,7 @@ def check(system: System, allocation: Mapping[str, Any] | StrPath) -> Design:
     levels = [task_level(system)] if system.tasks else []
     levels += [partition_level(system, places.get("tasks"))] if system.nodes else []
     results = {level.kind: (level, evaluate(level, level.indexed(places[level.kind]))) for level in levels}
-    return Design(system, places, dict(results.items()))
+    return Design(system, places, dict(results.items()), origin or {}, max_moves)
 
 
 def _number(value: Any) -> int | float | None:
