@@ -1,6 +1,6 @@
 """Tables 1-14 of "Minimum Adversarial Examples", our figures beside the paper's.
 
-    python -m scripts.minimum_examples [--full] [--model NAME]... [--data FOLDER] [--out FOLDER]
+    python -m scripts.minimum_examples [--full] [--directions] [--model NAME]... [--data FOLDER] [--out FOLDER]
 
 Models that are not bundled are trained first: briefly and, if convolutional, narrowed, unless `--full`.
 An interrupted run resumes when the command is repeated. `--data` is a folder with mnist_test.npz,
@@ -10,7 +10,6 @@ cifar10_{train,test}.npz and tiny_imagenet_{train,val}.tar.gz; MNIST and CIFAR-1
 import argparse
 import functools
 import itertools
-import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +23,7 @@ from jaxsweep.errors import InputError
 from jaxsweep.files import write_csv
 from jaxsweep.terminal import print_table
 from scripts import minimum_examples_paper as paper
+from scripts.samples import SHARED, load_split, rightly_classified
 
 STEPS = 50
 NEVER = 1e9  # a confidence that no image reaches: the paper's baselines take all their steps
@@ -67,9 +67,8 @@ class Subject:
         self.name, self.plan = name, PLANS[name]
         self.folder = options.out / ("full" if options.full else "quick") / name
         self.model = ja.load_model(name) if name in model_names() else self._trained(options)
-        images, labels = self._load(options.data, "test", None if options.full else 1000)
-        batches = np.array_split(images, math.ceil(len(images) / 100))
-        right = np.concatenate([self.model(batch).argmax(1) for batch in batches]) == labels
+        images, labels = load_split(options.data, self.plan.data, "test", None if options.full else 1000)
+        right = rightly_classified(self.model, images, labels)
         chosen = np.flatnonzero(right)[: FULL_IMAGES if options.full else self.plan.images]
         self.images, self.labels, self.accuracy = images[chosen], labels[chosen], f"{right.mean():.1%}"
 
@@ -88,14 +87,10 @@ class Subject:
         ours = {"success": 100 * values.mean(), "seconds": values.sum()}.get(measure, values.mean())
         return table, self.name, self.accuracy, attack, at, measure, float(ours), printed, len(values)
 
-    def _load(self, folder, split, limit):
-        name = self.plan.data
-        archive = folder / f"{name}_{'val' if split == 'test' else split}.tar.gz"
-        source = next((path for path in (folder / f"{name}_{split}.npz", archive) if path.exists()), name)
-        return ja.load_data(source, limit=limit, **({"split": split} if source == name else {}))
-
     def _trained(self, options):
-        sample = self._load(options.data, "train", None if options.full else self.plan.training_images)
+        sample = load_split(
+            options.data, self.plan.data, "train", None if options.full else self.plan.training_images
+        )
         architecture, epochs = (self.name, FULL_EPOCHS) if options.full else (self.plan.architecture, 1)
         rate = 3e-4 if architecture.startswith("mlp") else 2e-3
         out = self.folder / "model"
@@ -206,11 +201,13 @@ def directions(subject):
         yield subject.row(3, f"Algorithm 1, 5 steps, {direction}", f"τ = {tau}", "success", columns)
 
 
-def experiments(name):
+def experiments(name, options):
     yield fixed_radius
     if name in paper.FREE_RADIUS:
         yield from (free_radius, similarity)
-        yield from (dct_term, directions) if name == "mnist-mlp" else [telling_radii]
+        yield dct_term if name == "mnist-mlp" else telling_radii
+    if name == "mnist-mlp" and (options.directions or options.full):
+        yield directions
 
 
 def main():
@@ -219,7 +216,8 @@ def main():
     )
     parser.add_argument("--full", action="store_true", help="full-size models and 1,000 images: for a GPU")
     parser.add_argument("--model", action="append", choices=PLANS, help="only this model's rows")
-    parser.add_argument("--data", type=Path, default=Path(__file__).resolve().parents[2] / "shared" / "data")
+    parser.add_argument("--directions", action="store_true", help="add the bound gap's direction: slow")
+    parser.add_argument("--data", type=Path, default=SHARED / "data")
     parser.add_argument("--out", type=Path, default=Path("results/minimum-examples"))
     options = parser.parse_args()
     rows = []
@@ -229,7 +227,7 @@ def main():
         except InputError as error:
             print(f"{name} is left out: {error}")
             continue
-        rows += [row for experiment in experiments(name) for row in experiment(subject)]
+        rows += [row for experiment in experiments(name, options) for row in experiment(subject)]
     rows.sort(key=lambda row: row[0])
     for table, group in itertools.groupby(rows, lambda row: row[0]):
         print_table(f"Table {table}", HEADER[1:], (row[1:] for row in group))

@@ -17,6 +17,7 @@ from jaxsweep.errors import InputError
 from jaxsweep.pytree import static, traced
 
 _DEFAULT_RADIUS = 1.0
+_L1_STRIDE = 0.25  # a full stride would stake everything on the few pixels that one gradient favours
 _STRIDE = 0.5  # of the radius, on the sphere; it falls to nothing at the last step
 
 
@@ -51,14 +52,15 @@ class ControlledLp(WalkingAttack):
         return Limits(self.norm, self._radius(goal), exact=True)
 
     def init(self, key: Array, model: Model, goal: Goal) -> Walk:
-        return Walk.start(goal)._replace(rivals=Rivals.start(model, goal))
+        fitting = 3 * self.steps // (5 * (self.growth + 1))  # the walk keeps two fifths of the steps
+        wanted = 1 if self.direction == "bound" else jnp.minimum(self.rivals, fitting)
+        return Walk.start(goal)._replace(rivals=Rivals.start(model, goal, wanted))
 
     def step(self, state: Walk, model: Model, goal: Goal) -> Walk:
         assert state.rivals is not None
         growth = jnp.minimum(self.growth, self.steps)
         period = growth + 1  # a trial's last step looks at where it has landed
-        wanted = 1 if self.direction == "bound" else jnp.minimum(self.rivals, 3 * self.steps // (5 * period))
-        walking_from = period * state.rivals.trials(goal, wanted)
+        walking_from = period * state.rivals.trials
         on_trial, position = state.steps < walking_from, state.steps % period
         growing, fresh = on_trial & (position < growth), on_trial & (position == 0)
         rivals, logits, direction = state.rivals.look(model, goal, state.image, fresh)
@@ -77,6 +79,7 @@ class ControlledLp(WalkingAttack):
         share = (radius - first) / jnp.maximum(growth - 1, 1)  # Algorithm 1, lines 4 and 9
         left = jnp.minimum((self.steps - state.steps) / jnp.maximum(self.steps - walking_from, 1), 1)
         stride = jnp.where(growing, jnp.where(fresh, first, share), _STRIDE * radius * left)
+        stride *= _L1_STRIDE if self.norm == 1 else 1
         change = state.change + stride * heading(unblocked(pixels, state.change, pull), self.norm)
 
         ended, last = on_trial & ~growing, state.steps + 1 == walking_from

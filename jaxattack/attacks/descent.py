@@ -13,7 +13,7 @@ from jaxattack.attacks.geometry import Size, onto_grid
 from jaxattack.models.model import Model
 
 COARSENESS = 1e-5
-"""The share of the largest logit by which a closest example goes past `CROSSING`, since rounding grows too."""
+"""Rounding grows with the logits, so a closest example goes this share of the largest past `CROSSING`."""
 
 
 def look(model: Model, image: Array, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
@@ -103,6 +103,7 @@ def shown(goal: Goal, change: Array, size: Size, level: ArrayLike) -> Array:
 class Rivals(NamedTuple):
     """Which class a search aims at. The runner-up is not always the nearest, so several get a short trial."""
 
+    trials: Array  # the most there will be
     current: Array
     tried: Array  # (classes,)
     best: Array  # the class whose trial ended with the least score,
@@ -110,14 +111,11 @@ class Rivals(NamedTuple):
     change: Array  # and where it ended
 
     @classmethod
-    def start(cls, model: Model, goal: Goal) -> "Rivals":
+    def start(cls, model: Model, goal: Goal, wanted: ArrayLike) -> "Rivals":
         classes = jax.eval_shape(model.logits, goal.image[None]).shape[-1]
-        nobody, tried = jnp.int32(0), jnp.arange(classes) == goal.label
-        return cls(nobody, tried, nobody, jnp.float32(jnp.inf), jnp.zeros(goal.image.size, jnp.float32))
-
-    def trials(self, goal: Goal, wanted: ArrayLike) -> Array:
-        """How many of the `wanted` trials make sense."""
-        return jnp.where(goal.target == UNTARGETED, jnp.clip(wanted, 1, len(self.tried) - 1), 1)
+        trials = jnp.where(goal.target == UNTARGETED, jnp.clip(wanted, 1, classes - 1), 1).astype(jnp.int32)
+        nobody, none = jnp.int32(0), jnp.zeros(goal.image.size, jnp.float32)
+        return cls(trials, nobody, jnp.arange(classes) == goal.label, nobody, jnp.float32(jnp.inf), none)
 
     def look(self, model: Model, goal: Goal, image: Array, fresh: Array) -> tuple["Rivals", Array, Array]:
         """`look` with the current class's margin; if `fresh`, turn first to the likeliest untried class."""
@@ -135,6 +133,7 @@ class Rivals(NamedTuple):
         better = ended & (score < self.score)
         best = jnp.where(better, self.current, self.best)
         return Rivals(
+            self.trials,
             jnp.where(last, best, self.current),
             self.tried,
             best,
@@ -143,7 +142,7 @@ class Rivals(NamedTuple):
         )
 
     def margin(self, goal: Goal, logits: Array) -> Array:
-        """The label's lead over the current class or, with a target, the goal's own margin."""
+        """The label's lead over the current class or, with a single trial, the goal's own margin."""
         classes = jnp.arange(len(logits))
         lead = jnp.where(classes == goal.label, logits, 0) - jnp.where(classes == self.current, logits, 0)
-        return jnp.where(goal.target == UNTARGETED, lead.sum(), goal.margin(logits))
+        return jnp.where(self.trials > 1, lead.sum(), goal.margin(logits))

@@ -99,12 +99,10 @@ class MinimumNorm(GradientAttack):
 
     def init(self, key: Array, model: Model, goal: Goal) -> _Search:
         none, far, no = jnp.zeros(goal.image.size, jnp.float32), jnp.float32(jnp.inf), jnp.bool(False)
-        rivals, ray = Rivals.start(model, goal), _Ray(jnp.float32(1), jnp.float32(0), far)
+        ray = _Ray(jnp.float32(1), jnp.float32(0), far)
         trial, closing_from, _ = self._schedule(goal)
-        trials = rivals.trials(goal, jnp.minimum(self.rivals, 2 * closing_from // (3 * trial)))
-        return _Search(
-            none, none, none, none, far, rivals, jnp.int32(trials * trial), ray, jnp.int32(0), no, no
-        )
+        rivals = Rivals.start(model, goal, jnp.minimum(self.rivals, 2 * closing_from // (3 * trial)))
+        return _Search(none, none, none, none, far, rivals, rivals.trials * trial, ray, jnp.int32(0), no, no)
 
     def step(self, state: _Search, model: Model, goal: Goal) -> _Search:
         trial, closing_from, most = self._schedule(goal)
