@@ -1,6 +1,6 @@
 """Tables 1-14 of "Minimum Adversarial Examples", our figures beside the paper's.
 
-    python -m scripts.minimum_examples [--full] [--directions] [--model NAME]... [--data FOLDER] [--out FOLDER]
+    python -m scripts.minimum_examples [--full] [--directions] [--model NAME]... [--data DIR] [--out DIR]
 
 Models that are not bundled are trained first: briefly and, if convolutional, narrowed, unless `--full`.
 An interrupted run resumes when the command is repeated. `--data` is a folder with mnist_test.npz,

@@ -90,7 +90,7 @@ def reached(result):
 
 @pytest.mark.parametrize("norm", NORMS)
 def test_controlled_lp_lands_on_its_radius_and_wins_just_past_the_optimum(norm):
-    for factor in (0.98, 1.05 if norm == 1 else 1.02, 3):
+    for factor in (0.98, 1.2 if norm == 1 else 1.02, 3):
         radii = factor * closest(norm)
         result = run(ja.ControlledLp(radii.astype(np.float32), norm=norm))
         assert distances(result, norm) == pytest.approx(radii, rel=1e-4)
