@@ -48,7 +48,7 @@ def validated(
         raise InputError(f'{source}: looks like a system; an allocation is {{"tasks": {{"t1": "p5"}}, ...}}')
     known = ("tasks", "partitions", "version")
     faults = [f"{key}: unknown key; {suggest(str(key), known)}" for key in document if key not in known]
-    if str(document.get("version", 1)) != "1":
+    if document.get("version", 1) not in (1, "1"):
         faults.append(f"version: {document['version']} is not one that this release reads; it reads 1")
     allocation: Allocation = {}
     gone = []

@@ -45,7 +45,7 @@ def configuration(design: Design, node: str, template: StrPath = "arinc653") -> 
         raise
     except Exception as error:  # a template is the user's program, and may raise anything
         frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == "<template>"]
+        lines = [frame.lineno for frame in frames if frame.lineno and frame.filename == "<template>"]
         raise InputError(
             f"{path}, line {getattr(error, 'lineno', None) or max(lines, default=1)}: {error}"
         ) from None

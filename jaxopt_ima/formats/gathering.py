@@ -9,7 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from jaxopt_ima.formats import tables
+from jaxopt_ima.formats import layouts, tables
 from jaxopt_ima.formats.documents import read_document
 from jaxopt_ima.formats.sheets import TEXT_TABLES, WORKBOOKS, Grid, open_workbook, read_csv
 from jaxopt_ima.formats.tables import Table, log
@@ -128,7 +128,8 @@ def _has_headings(grid: Grid, part: str, columns: Mapping[str, str]) -> bool:
 
 
 def _read_parts(path: Path, gathered: Gathered, sources: Sources, columns: Mapping[str, str]) -> None:
-    data, faults = gathered.data, []
+    data = gathered.data
+    faults: list[str] = []
     names: set[str] = set()
     for part in PARTS:
         try:
@@ -145,22 +146,22 @@ def _read_parts(path: Path, gathered: Gathered, sources: Sources, columns: Mappi
     for part in ("tasks", "partitions"):
         for row in data[part] if isinstance(data.get(part), list) else ():
             if isinstance(row, dict) and (text := as_name(row.get("allowed"))):
-                row["allowed"] = tables.split_names(text, names)
+                row["allowed"] = layouts.split_names(text, names)
 
 
 def _read_part(
     gathered: Gathered, part: str, grid: Grid, columns: Mapping[str, str], names: set[str]
 ) -> None:
     if part in SETTINGS:
-        gathered.data[part] = tables.read_settings(grid, SETTINGS[part])
+        gathered.data[part] = layouts.read_settings(grid, SETTINGS[part])
         return
     own = _columns_of(part, columns)
     if part in GROUPS:
-        table = tables.read_groups(grid, names)
+        table = layouts.read_groups(grid, names)
     elif not grid.rows and part in ("nodes", "delays"):
         table = Table(grid.source)
     elif part == "delays" and len(tables.find_headings(grid, part, own)[1]) < 2:
-        table = tables.read_matrix(grid, names)
+        table = layouts.read_matrix(grid, names)
     else:
         table = tables.read_records(grid, part, own)
     gathered.tables[part], gathered.data[part] = table, table.rows
@@ -203,9 +204,11 @@ def _convert_units(gathered: Gathered) -> None:
             target = declared.get(quantity) or units.get(quantity) or label
             gathered.data["units"] = units = {**units, quantity: target}
             have, want = scale(quantity, label), scale(quantity, target)
-            if have == want:
+            if (have or label.casefold()) == (want or target.casefold()):
                 continue
-            if not (have and want and declared.get(quantity)):
+            if not (have and want):
+                raise InputError(f"{table.source}: can't convert {field} from {label} to {target}")
+            if not declared.get(quantity):
                 raise InputError(
                     f"{table.source}: {field} is in {label} and other numbers are in {target}; "
                     f"set units.{quantity} to the unit of those that name none, such as {label}"

@@ -1,17 +1,17 @@
-"""What the cells of a grid mean: records under headings, groups of names, a delay matrix, settings."""
+"""Records under headings: which column gives which field, and in what unit."""
 
 import dataclasses
 import difflib
 import itertools
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
 from jaxopt_ima.formats.numbers import NumberReader
 from jaxopt_ima.formats.sheets import Cell, Grid
-from jaxopt_ima.formats.units import QUANTITIES, scale
+from jaxopt_ima.formats.units import QUANTITIES, UNSCALED, scale
 from jaxopt_ima.system import FIELDS, MAX_ROWS, REQUIRED, Fault
 from jaxsweep.errors import InputError
 
@@ -28,11 +28,7 @@ SYNONYMS = {
 }
 DASHES = ("-", "–", "—")  # how people leave a cell empty on purpose
 HEADING_ROWS = 30  # how far down the headings may stand
-_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt):?", re.IGNORECASE)
-_MEMBER = re.compile(
-    r"((task|partition|name|member|item|replica)s? ?\w?|first|second|third|[a-z])", re.IGNORECASE
-)
-_REMARK = re.compile(r"(group|rule|id|comment|note|reason|remark)s?", re.IGNORECASE)
+TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 
 
 @dataclasses.dataclass
@@ -46,7 +42,7 @@ class Table:
 
     def add(self, kind: str, number: int, cells: Mapping[str, Cell], read: NumberReader) -> None:
         if len(self.rows) == MAX_ROWS[kind]:
-            raise InputError(f"{self.source}: more than the limit of {MAX_ROWS[kind]:,} {kind}")
+            raise self.too_long(kind)
         row: dict[str, Any] = {}
         for field, cell in cells.items():
             try:
@@ -56,6 +52,9 @@ class Table:
                 self.faults.append(((kind, len(self.rows), field), str(error)))
         self.rows.append(row)
         self.numbers.append(number)
+
+    def too_long(self, kind: str) -> InputError:
+        return InputError(f"{self.source}: more than the limit of {MAX_ROWS[kind]:,} {kind}")
 
 
 def words(heading: Cell) -> str:
@@ -68,6 +67,8 @@ def read_records(grid: Grid, kind: str, columns: Mapping[str, str]) -> Table:
     headings = grid.rows.get(top, {})
     _check_headings(grid.source, kind, headings, fields, columns)
     table = Table(grid.source, headings={field: str(headings[column]) for column, field in fields.items()})
+    if len(grid.rows) > MAX_ROWS[kind] + 2 * HEADING_ROWS:
+        raise table.too_long(kind)
     body = {}
     for number, row in grid.rows.items():
         if number <= top or row == headings:
@@ -79,12 +80,7 @@ def read_records(grid: Grid, kind: str, columns: Mapping[str, str]) -> Table:
             fields[column]: cell for column, cell in row.items() if column in fields and cell not in DASHES
         }
     body = {number: cells for number, cells in body.items() if cells}
-    labels = {field: _split_unit(heading)[1] for field, heading in table.headings.items()}
-    for number, cells in list(body.items())[:1]:  # a row of units may stand under the headings
-        names_units = any(_is_unit(field, words(cell)) for field, cell in cells.items())
-        if names_units and not any(re.search(r"\d", str(cell)) for cell in cells.values()):
-            labels |= {field: str(cell).strip("()[]") for field, cell in body.pop(number).items()}
-    table.units = {field: label for field, label in labels.items() if _is_unit(field, label)}
+    table.units = _take_units(table.headings, body)
     numeric = (cell for cells in body.values() for field, cell in cells.items() if field not in TEXT_FIELDS)
     read = NumberReader(numeric, grid.separator)
     for number, cells in body.items():
@@ -161,7 +157,7 @@ def _check_headings(
 
 def _split_unit(heading: str) -> tuple[str, str]:
     """`WCET (ms)`, `wcet_ms` and `WCET in ms` all give the stem and `ms`."""
-    if found := re.fullmatch(r"(.+?)\s*[(\[](?:in )?(.*)[)\]]", heading[:200], re.DOTALL):
+    if found := re.fullmatch(r"(.+?)\s*[(\[（](?:in )?(.*)[)\]）]", heading[:200], re.DOTALL):
         return found[1], found[2].strip()
     found = re.fullmatch(r"(.+?)(?: in |[\s_/,]+)([^\W_]+)", heading[:200], re.DOTALL)
     if found and (scale("time", found[2]) or scale("memory", found[2])):
@@ -169,12 +165,30 @@ def _split_unit(heading: str) -> tuple[str, str]:
     return heading, ""
 
 
+def _take_units(headings: Mapping[str, str], body: dict[int, dict[str, Cell]]) -> dict[str, str]:
+    """Each field's unit: from its heading, a row under that, or all its cells. Strips them from `body`."""
+    labels = {field: _split_unit(heading)[1] for field, heading in headings.items()}
+    for number, cells in list(body.items())[:1]:
+        names_units = any(_is_unit(field, words(cell)) for field, cell in cells.items())
+        if names_units and not any(re.search(r"\d", str(cell)) for cell in cells.values()):
+            labels |= {field: str(cell).strip("()[]") for field, cell in body.pop(number).items()}
+    units = {field: label for field, label in labels.items() if _is_unit(field, label)}
+    for field in headings.keys() & QUANTITIES:
+        rows = [cells for cells in body.values() if field in cells]
+        split = [re.fullmatch(r"(.*\d) ?([^\W\d_]+)", str(cells[field])) for cells in rows]
+        label, *others = {found[2] if found else "" for found in split} or {""}
+        if not others and _is_unit(field, label) and units.setdefault(field, label) == label:
+            for cells in rows:
+                cells[field] = str(cells[field]).removesuffix(label).strip()
+    return {field: units[field] for field in headings if field in units}
+
+
 def _is_unit(field: str, label: str) -> bool:
-    return field in QUANTITIES and scale(QUANTITIES[field], label) is not None
+    return field in QUANTITIES and bool(scale(QUANTITIES[field], label) or label.casefold() in UNSCALED)
 
 
 def _drop_totals(table: Table, kind: str) -> None:
-    if len(table.rows) < 2 or not _TOTAL.fullmatch(table.rows[-1].get("name", "")):
+    if len(table.rows) < 2 or not TOTAL.fullmatch(table.rows[-1].get("name", "")):
         return
     *rows, last = table.rows
     sums = {
@@ -186,66 +200,3 @@ def _drop_totals(table: Table, kind: str) -> None:
         table.rows, table.faults = rows, [fault for fault in table.faults if fault[0][1] != len(rows)]
     else:
         table.faults.append(((kind, len(rows), "name"), "looks like a row of totals; delete or rename it"))
-
-
-def read_matrix(grid: Grid, partitions: Collection[str]) -> Table:
-    """Delays from the partition that starts a row to the one that heads a column."""
-    table = Table(grid.source)
-    wide = [
-        number
-        for number, row in grid.rows.items()
-        if sum(str(cell) in partitions for cell in row.values()) > 1
-    ]
-    if not wide:
-        raise InputError(
-            f"{grid.source}: expected the columns from, to and delay, or a matrix headed by partitions"
-        )
-    heads = grid.rows[wide[0]]
-    body = {number: row for number, row in grid.rows.items() if number > wide[0]}
-    side = min((min(row) for row in body.values()), default=0)
-    cells = [(number, row, column) for number, row in body.items() for column in row if column != side]
-    read = NumberReader((row[column] for _, row, column in cells), grid.separator)
-    for number, row, column in cells:
-        if row[column] not in DASHES:
-            entry = {"from": row.get(side, ""), "to": heads.get(column, ""), "delay": row[column]}
-            table.add("delays", number, entry, read)
-    return table
-
-
-def read_groups(grid: Grid, names: Collection[str]) -> Table:
-    """One group a row. Only a title and headings such as `task 1` are skipped, never a misspelt rule."""
-    table = Table(grid.source)
-    remarks: set[int] = set()
-    for number, row in grid.rows.items():
-        cells = {
-            column: str(cell) for column, cell in row.items() if column not in remarks and cell not in DASHES
-        }
-        members = [name for cell in cells.values() for name in split_names(cell, names)]
-        if not table.rows and not any(name in names for name in members):
-            if len(cells) < 2 and len(grid.rows) > 1:
-                continue
-            if all(_MEMBER.fullmatch(words(cell)) or _REMARK.fullmatch(cell) for cell in cells.values()):
-                remarks = {column for column, cell in cells.items() if _REMARK.fullmatch(cell)}
-                continue
-        table.rows.append(members)
-        table.numbers.append(number)
-    return table
-
-
-def read_settings(grid: Grid, keys: Collection[str]) -> dict[str, Any]:
-    """Units or weights: a key and its value in each row, or a row of keys and a row of values."""
-    rows = [list(row.values()) for row in grid.rows.values()]
-    if len(rows) == 2 and len(rows[0]) == len(rows[1]) and all(words(cell) in keys for cell in rows[0]):
-        rows = [list(pair) for pair in zip(*rows)]
-    if rows and words(rows[0][-1]) in ("value", "unit", "weight"):
-        del rows[0]
-    return {words(row[0]): row[1] for row in rows if len(row) > 1}
-
-
-def split_names(text: str, names: Collection[str]) -> list[str]:
-    """The names in one cell, which semicolons, commas, bars, line breaks or spaces may separate."""
-    for marks in ("", ";|\n", ";|\n,", ";|\n, "):
-        parts = [part.strip() for part in re.split(f"[{marks}]", text) if part.strip()] if marks else [text]
-        if all(part in names for part in parts):
-            return parts
-    return [part.strip() for part in re.split("[;|\n,]", text) if part.strip()]

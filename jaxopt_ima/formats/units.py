@@ -14,9 +14,12 @@ SCALES = {
     "memory": {
         **dict.fromkeys(("b", "byte", "bytes"), Fraction(1)),
         **{f"{prefix}b": Fraction(1000**power) for power, prefix in enumerate("kmg", 1)},
+        **{f"{prefix}byte": Fraction(1000**power) for power, prefix in enumerate("kmg", 1)},
         **{f"{prefix}ib": Fraction(1024**power) for power, prefix in enumerate("kmg", 1)},
     },
 }
+# Units that have no scale here, but must not be taken for the system's own.
+UNSCALED = ("cycles", "ticks", "min", "hz", "%", "bit", "bits", "kbit", "mbit", "words", "pages")
 QUANTITIES = {"memory": "memory", **dict.fromkeys(("wcet", "period", "deadline", "frame"), "time")}
 EXACT = decimal.Context(prec=200)  # more digits than a sum or product of two numbers of a system has
 

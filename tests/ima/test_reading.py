@@ -87,6 +87,7 @@ def test_every_format_gives_the_same_system(load, tmp_path):
         "\ufeff" + CSV.replace("\n", "\r\n") + ",,,,\r\n",
         CSV.replace(",", "\t").replace("ü", "u\u0308"),
         'sep=;\nName;WCET;Memory;Deadline;Allowed\nKabine Süd;1,5;12 000;20;"p1;p2"\na<b&c;0,3;64;30;-\n',
+        CSV.replace("wcet", "wcet (C)"),
         "Tasks, second draft\n\n" + CSV.replace("12000", '"12,000"') + "Total,1.8,12064,,\n",
         "Owner, Task, Execution time, RAM, Deadline, Allowed\n"
         "x, Kabine Süd, 15e-1, 12000.0, 20, p1 p2\ny, a<b&c, .3, 64, 30",
@@ -108,6 +109,7 @@ def test_tables_as_people_save_them(load, text):
         ("name,wcet,WCET,deadline\na,1,2,5", "both give wcet"),
         ("name,wcet,deadline\na,1,5\nb,1,5\nTotal,3,5", "row 4 .*totals"),
         ("name,wcet (us),deadline (ms)\na,1,5", "set units.time"),
+        ("name,wcet (cycles),deadline (ms)\na,1,5", "can't convert deadline from ms to cycles"),
     ],
 )
 def test_doubtful_tables_are_refused(load, text, message):
@@ -121,7 +123,7 @@ def test_own_headings_and_their_units(load, caplog):
         "units": {"time": "ms"},
         "columns": {"name": "t"},
     }
-    text = "t,C [µs],T,deadline,Owner,Site\n,,s,ms,,\nnav,250,0.04,30,x,y"
+    text = "t,C [µs],T,deadline,Owner,Site\n,,s,ms,,\nnav,250µs,0.04,30 ms,x,y"
     system["nodes"] = [{"name": "n", "frame": 20}]
     [task] = load(system, columns={"wcet": "c", "tasks.period": "T"}, tasks=text).tasks
     assert (task.name, task.wcet, task.period, task.deadline) == ("nav", Decimal("0.25"), 40, 30)
@@ -134,6 +136,7 @@ def test_matrix_and_groups_as_tables(load):
     groups = "First,Second,Comment\nKabine Süd,a<b&c,noise\np1,p2"
     system = load(document, delays="from/to,p2,p1\np1,45,-\np2,,0.5", separate=groups)
     assert [(row.source, row.to, row.delay) for row in system.delays] == [("p1", "p2", 45), ("p2", "p1", 0.5)]
+    assert load(document, delays="P1,Note,P2,Total,\n-,a,45,45,p1\n0.5,b,,0.5,p2").delays == system.delays
     assert system.separate == (("Kabine Süd", "a<b&c"), ("p1", "p2"))
     assert "separate.csv row 1: 'pp1' is not among" in refusal(load, document, separate="pp1,pp2\np1,p2")
 
