@@ -13,12 +13,12 @@ from jaxopt_ima.checker import evaluate
 from jaxopt_ima.level import Level, partition_level, task_level
 from jaxopt_ima.solution import Closest, LevelSolution, Point, Solution, WhyNot
 from jaxopt_ima.solving import milp, why_not
+from jaxopt_ima.solving.both_levels import solve_levels
 from jaxopt_ima.solving.budget import interruptible
 from jaxopt_ima.solving.exact import MOST_WORK, work
 from jaxopt_ima.solving.level_solver import LevelSolver, Outcome, non_dominated
 from jaxopt_ima.solving.lower_bounds import lower_bounds
 from jaxopt_ima.solving.proofs import BIN_WORDS
-from jaxopt_ima.solving.replicas import solve_tied
 from jaxsweep.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def solve(
     "exact", a name such as "msq-mode", or an `Algorithm`; `parameters` sets its fields, where not None.
     `time_limit` is seconds of search for each level, compiling not counted. Without it the budget is a count
     of generations, and the same key gives the same result. `origin` is an earlier allocation by name, of
-    which at most `max_moves` items on each level may move. Ctrl-C returns the best found so far.
+    which at most `max_moves` items may move, partitions only if they must. Ctrl-C returns the best so far.
     """
     name = algorithm if isinstance(algorithm, str) else ALGORITHMS.name_of(algorithm)
     if isinstance(algorithm, str) and name not in (names := ("auto", "exact", *ALGORITHMS)):
@@ -75,8 +75,7 @@ def solve(
     with interruptible() as stop:
         seed = int(key) if isinstance(key, numbers.Integral) else key
         solver = LevelSolver(seed, algorithm, name, parameters, time_limit or math.inf, progress, stop)
-        tied = system.replicas and len(levels) == 2
-        outcomes = solve_tied(solver, *levels) if tied else [solver.solve(level) for level in levels]
+        outcomes = solve_levels(solver, levels)
         frames_fixed = any(partition.period for partition in system.partitions)
         named = {outcome.level.kind: _named(solver, outcome, frames_fixed) for outcome in outcomes}
         return Solution(named.get("tasks"), named.get("partitions"), stop.interrupt.is_set())
@@ -111,8 +110,10 @@ def _named(solver: LevelSolver, outcome: Outcome, frames_fixed: bool) -> LevelSo
 
 def _untied(level: Level) -> Level:
     """Bounds must hold wherever the replicas lie."""
-    kept = [group for rule, group in zip(level.separate_rules, level.separate) if rule != "replicas"]
-    return dataclasses.replace(level, separate=tuple(kept), separate_rules=("separate",) * len(kept))
+    own = len(level.separate) - level.separate_rules.count("replicas")  # these come last
+    return dataclasses.replace(
+        level, separate=level.separate[:own], separate_rules=level.separate_rules[:own]
+    )
 
 
 def _explained(solver: LevelSolver, outcome: Outcome, frames_fixed: bool) -> tuple[Closest | None, WhyNot]:
@@ -128,7 +129,7 @@ def _explained(solver: LevelSolver, outcome: Outcome, frames_fixed: bool) -> tup
     budget = solver.afterthought()
     if relaxed := milp.least_overload(budget.part(0.3), level):
         candidates.append(evaluate(level, relaxed))
-    # These helpers may stumble on an allocation that the chosen method missed; it is not that method's result.
+    # An allocation that these stumble on is not the result of the method that was asked for.
     nearest = min((one for one in candidates if not one.feasible), key=lambda one: one.severity, default=None)
     closest = nearest and Closest(
         level.named(nearest.allocation), tuple(v.message for v in nearest.violations)

@@ -17,7 +17,7 @@ class Spent(Exception):
 
 @dataclasses.dataclass
 class Budget:
-    """Work is counted in nominal seconds, worked out from sizes, so that it runs out alike on every machine."""
+    """Work is in nominal seconds, worked out from sizes, so that it runs out alike on every machine."""
 
     deadline: float = math.inf  # on `time.monotonic`
     work: float = math.inf
@@ -52,7 +52,7 @@ class Budget:
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[Budget]:
-    """A budget that the first Ctrl-C ends; a second one interrupts as usual. Other handlers are left alone."""
+    """A budget that the first Ctrl-C ends; a second interrupts as usual. Other handlers are left alone."""
     budget = Budget()
     in_main = threading.current_thread() is threading.main_thread()
     if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:

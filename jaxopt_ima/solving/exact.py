@@ -122,7 +122,7 @@ def _views(bits: int, subset: int) -> tuple[tuple, tuple]:
 def _merge(first: np.ndarray, second: np.ndarray, out: np.ndarray, never: int, budget: Budget) -> None:
     """out[A ∪ B] = min(first[A] + second[B]) over disjoint A and B.
 
-    The pairs of the masks' low bits lie along the last axis, which NumPy vectorises; the high bits are looped.
+    Pairs of the masks' low bits lie along the last axis, which NumPy vectorises; the high bits are looped.
     """
     bits = len(first).bit_length() - 1
     low = min(bits, max(bits // 2, 8))

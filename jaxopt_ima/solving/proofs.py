@@ -119,7 +119,7 @@ def _rush(level: Level) -> Iterator[Proof]:
         while capacities and capacities[-1] <= timing.deadlines[task]:
             full += capacities.pop()
         if due > (possible := full + len(capacities) * timing.deadlines[task]):
-            reason = f"the tasks that are due by {plain(timing.exact_deadlines[task])} take {plain(due * timing.tick)}"
+            reason = f"the tasks due by {plain(timing.exact_deadlines[task])} take {plain(due * timing.tick)}"
             yield Proof(
                 f"{reason}, and the partitions can do {plain(possible * timing.tick)} by then",
                 tuple(sorted(by_deadline[:count])),

@@ -1,7 +1,7 @@
 """Solve both levels when `replicas` ties them, so that any point of one front goes with any of the other.
 
-The partitions that hold replicas of one task must lie on different nodes. So the node level is solved for some
-task allocations, and the task front keeps to the allocations that every node allocation then suits.
+The partitions that hold replicas of one task must lie on different nodes. So the node level is solved for
+some task allocations, and the task front keeps to the allocations that every node allocation then suits.
 """
 
 import dataclasses
@@ -64,7 +64,7 @@ def _apart(level: Level, groups: Sequence[Group], allocations: Sequence[Sequence
 
 
 def _anchors(tasks: Outcome, groups: Sequence[Group]) -> Iterator[list[Evaluation]]:
-    """Task allocations to solve the node level for: all of a proved front, then single ones from its middle."""
+    """Task allocations to solve the node level for: all of a proved front, then one from its middle."""
     middle_first = sorted(enumerate(tasks.front), key=lambda point: abs(point[0] - len(tasks.front) // 2))
     distinct: dict[Pattern, Evaluation] = {}
     for _, point in middle_first:
@@ -112,7 +112,7 @@ def _same(front: Sequence[Evaluation], other: Sequence[Evaluation]) -> bool:
 def _jointly(
     solver: LevelSolver, tasks: Level, nodes: Level, groups: Sequence[Group]
 ) -> tuple[Proof | None, Evaluation | None, Sequence[int]]:
-    """Both levels in one MILP: a proof that there is no design, or a task and a node allocation, or neither."""
+    """Both levels in one MILP: a proof that there is no design, or an allocation of each, or neither."""
     largest = max(groups, key=len)
     if len(largest) > len(nodes.bins):
         names = listed([tasks.items[task] for task in largest])

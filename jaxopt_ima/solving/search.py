@@ -30,7 +30,7 @@ _UNLIMITED = 2**31 - 1
 def configured(
     algorithm: str | Algorithm, parameters: Mapping[str, Any], level: Level, timed: bool, effort: float = 1.0
 ) -> Algorithm:
-    """The algorithm, with what the user left open chosen to suit `level`. A time limit replaces that count."""
+    """The algorithm, with what the user left open chosen to suit `level`, or to use up a time limit."""
     if isinstance(algorithm, Algorithm):
         require_parameters([type(algorithm)], parameters)
         return algorithm.replace(**parameters)

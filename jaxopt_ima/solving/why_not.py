@@ -35,7 +35,7 @@ def impossible(level: Level, budget: Budget) -> bool:
 
 
 def conflict(level: Level, proof: Proof, budget: Budget) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Items, and rules in words, that have no allocation. Each is dropped if that is still proved without it."""
+    """Items, and rules in words, that have no allocation. Each is dropped if the proof holds without it."""
     items = proof.items
     if len(items) * len(level.bins) <= milp.MOST_VARIABLES:
         items = _shrunk(

@@ -165,3 +165,28 @@ def test_new_tasks_join_a_design_with_few_moves(limit):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(InputError, match=message):
         ima.solve(0, SYSTEM, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("crowded", "limit", "moved"), [(False, 2, 0), (True, 2, 1), (True, 1, 1), (True, 0, None)]
+)
+def test_partitions_move_only_if_they_must_and_count_against_the_limit(crowded, limit, moved):
+    rows = {
+        "tasks": [{"name": f"t{index}", "wcet": 1, "deadline": 9} for index in range(6)],
+        "partitions": [{"name": f"p{index}", "frame": 9} for index in range(3)],
+        "nodes": [{"name": "n0", "frame": 20 if crowded else 30}, {"name": "n1", "frame": 30}],
+    }
+    old = {
+        "tasks": {f"t{index}": "p0" for index in range(6)},
+        "partitions": {f"p{i}": "n0" for i in range(3)},
+    }
+    solution = ima.solve(0, ima.System.model_validate(rows), origin=old, max_moves=limit)
+    if moved is None:
+        assert solution.partitions.status == "infeasible"
+        return
+    moves = [
+        max(len(point.allocation.items() - old[level.level].items()) for point in level.front)
+        for level in solution
+    ]
+    assert moves == [limit - moved, moved]
+    assert [level.status for level in solution] == ["optimal", "optimal"]

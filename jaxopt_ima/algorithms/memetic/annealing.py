@@ -19,7 +19,8 @@ from jaxopt_ima.algorithms.memetic.rows import at, bits, floats, largest, packed
 MOVES = 128  # that each lane tries in a generation
 _STRIDE = 4  # moves between changes of the weights, and looks at the archive
 _NOISES = 1024  # a move's noise is one of this many windows on a common row
-_FLOOR = 0.5
+_FLOOR = 0.5  # of a weight, in temperatures
+_CEILING = 400.0  # and in typical costs of a move
 
 Best = tuple[Array, Array]  # each lane's places, and their merit
 
@@ -47,9 +48,9 @@ def anneal(
     def factors(tolerated: ArrayLike, ceiling: ArrayLike) -> tuple[Array, Array, ArrayLike]:
         return jnp.exp(rate * (1 - tolerated)), jnp.exp(-rate * tolerated), ceiling
 
-    for_rules = factors(sliding(0.3, 0.3 / bins), sliding(1e3, 4e4))
-    for_target = factors(sliding(0.25, 0.07), sliding(250, 1e4))
-    for_moves = factors(0.5, 1e4)
+    for_rules = factors(sliding(0.3, 0.3 / bins), 4 * _CEILING / heat)
+    for_target = factors(sliding(0.25, 0.07), _CEILING / heat)
+    for_moves = factors(0.5, 4 * _CEILING / heat)
     noise = _gumbel(draws, (len(land.leader) + _NOISES,))
     known = archive.violation == 0
     front = [jnp.where(known, values, jnp.inf)[None] for values in (archive.utilization, archive.cost)]

@@ -102,7 +102,7 @@ def landscape(problem: Problem) -> Landscape:
         first, second = leader[problem.delay_pairs].T
         base_cost = (problem.delays * (first != second)).sum()
         neighbours = max(2 * len(problem.delays) / (items * bins), 1)
-        cost_step = jnp.maximum(problem.delays.sum() / len(problem.delays), 1) * neighbours**0.5
+        cost_step = jnp.maximum(base_cost / jnp.maximum((first != second).sum(), 1), 1) * neighbours**0.5
     if problem.wcet is not None:
         traits, limit, base_cost = _timing(problem, traits)
         cost_step = jnp.maximum(traits.cost.sum() / items, 1)

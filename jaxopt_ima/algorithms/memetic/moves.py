@@ -112,7 +112,7 @@ def _less(rows: Rows, amounts: Array) -> Rows:
 def _penalty(land: Landscape, before: Bins, after: Bins, target: Array) -> Array:
     broken = overload(land, after) - overload(land, before) + (after.clashes - before.clashes)
     above = jnp.maximum(after.utilization, target) - jnp.maximum(before.utilization, target)
-    per_item = land.problem.items / land.problem.bins
+    per_item = land.problem.items / land.problem.bins / (target + 1e-20)
     return product(before.rules_weight, broken) + product(before.target_weight, above * per_item)
 
 

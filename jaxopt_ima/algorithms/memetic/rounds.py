@@ -62,6 +62,28 @@ def traded(draws: Draws, land: Landscape, allocations: Array) -> Array:
     return jnp.where(land.allowed[trial, land.leader[None, : land.problem.items]], trial, allocations)
 
 
+def clusters(draws: Draws, problem: Problem, allocation: Array, cost: Array) -> Array:
+    """Leaders for one round, which also bind the partitions that share a node and a large delay.
+
+    Such a cluster is too costly to break up, so moves of single partitions would never shift it.
+    """
+    index = jnp.arange(problem.items)
+    leader = index if problem.leader is None else problem.leader
+    first, second = problem.delay_pairs.T
+    large = problem.delays > cost / problem.items * jnp.exp2(3 * draws.uniform(()) - 1)
+    second = jnp.where(large & (allocation[first] == allocation[second]), second, first)
+
+    def merge(leader: Array) -> Array:
+        ends = leader[first], leader[second]
+        leader = leader.at[jnp.maximum(*ends)].min(jnp.minimum(*ends))
+        return leader[leader]
+
+    def unsettled(leader: Array) -> Array:
+        return (leader[first] != leader[second]).any() | (leader[leader] != leader).any()
+
+    return jax.lax.while_loop(unsettled, merge, leader)
+
+
 def first_allocations(draws: Draws, problem: Problem, size: int) -> Array:
     """(items, size), with units together and in bins that they may enter: at their origin, or at random."""
     shape, choices, counts = (problem.items, size), problem.choices, problem.choice_counts

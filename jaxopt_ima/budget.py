@@ -1,1 +1,0 @@
-from jaxopt_ima.solving.budget import *
