@@ -35,8 +35,9 @@ class Goal(PyTree):
         images = jnp.clip(images, 0, 1)
         if not self.quantize:
             return images
-        change = (images - self.image) * LEVELS
-        return (jnp.round(self.image * LEVELS) + jnp.trunc(change + jnp.sign(change) * 1e-3)) / LEVELS
+        clean = jnp.broadcast_to(self.image, images.shape)
+        change = (images - clean) * LEVELS
+        return (jnp.round(clean * LEVELS) + jnp.trunc(change + jnp.sign(change) * 1e-3)) / LEVELS
 
 
 def margin(logits: Array, label: Array, target: Array) -> Array:
