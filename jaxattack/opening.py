@@ -68,8 +68,8 @@ def open_subject(
     classes = logits.shape[1]
     if data.alphabetical and len(data.class_names or ()) != classes:
         raise InputError(
-            f"{data_name} has {len(data.class_names or ())} named classes and the model has {classes} outputs: "
-            "say which is which with --classes"
+            f"{data_name} has {len(data.class_names or ())} named classes and the model has "
+            f"{classes} outputs: say which is which with --classes"
         )
     labels = as_labels(data.labels, len(images), classes)
     known = model.class_names or data.class_names or ()
@@ -141,7 +141,7 @@ def _stop_near_chance(subject: Subject, logits: np.ndarray, is_onnx: bool) -> No
     elif consistent and count >= 3 * len(usual) > 3 and len(set(usual.values())) > 0.7 * len(usual):
         cause = "the labels seem to be numbered differently from the model's outputs (--classes)"
     elif is_onnx:
-        cause = "check the preprocessing (--input-range, --mean, --deviation, --layout) and the labels (--classes)"
+        cause = "check the preprocessing (--input-range, --mean, --deviation) and the labels (--classes)"
     else:
         cause = (
             "check that the labels (--classes) and the images are of the kind that the model was trained on"

@@ -62,7 +62,8 @@ RECIPES: dict[str, dict[str, Any]] = {
         "label_smoothing": 0.1,
         "shift": 3,
         "flip": True,
-        "notes": "Starts from ImageNet weights, whose first two blocks stay frozen. The head is one linear layer.",
+        "notes": "Starts from ImageNet weights, whose first two blocks stay frozen. "
+        "The head is one linear layer.",
     },
     "tiny-imagenet-vgg16": {
         "architecture": "vgg16",
@@ -73,9 +74,9 @@ RECIPES: dict[str, dict[str, Any]] = {
         "learning_rate": 2e-3,
         "dropout": 0.3,
         "label_smoothing": 0.1,
-        "notes": "Stands in for the AS-ES paper's ImageNet64 model: frozen ImageNet features, averaged, and a "
-        "linear layer trained on 20,000 images. Tiny ImageNet is cut from ImageNet's training set, so the "
-        "features have seen larger copies of the test images.",
+        "notes": "Stands in for the AS-ES paper's ImageNet64 model: frozen ImageNet features, averaged, "
+        "and a linear layer trained on 20,000 images. Tiny ImageNet is cut from ImageNet's training set, "
+        "so the features have seen larger copies of the test images.",
     },
 }
 

@@ -31,7 +31,7 @@ def command(
         str | None,
         typer.Option(
             metavar="SOURCE",
-            help="For the card's accuracy. By default the source's test split, if it has one, else a tenth is held out.",
+            help="For the card's accuracy; by default the source's test split, else a tenth held out.",
         ),
     ] = None,
     epochs: Annotated[float, typer.Option(help="Passes over the data; may be a fraction.")] = 10,

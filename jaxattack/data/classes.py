@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxattack.data.dataset import Found
-from jaxattack.data.tables import decode, plain, split_rows
+from jaxattack.data.tables import LABEL_HEADINGS, SUFFIXES, decode, heading, plain, split_rows
 from jaxattack.inputs import as_labels
 from jaxsweep.errors import InputError, suggest
 from jaxsweep.files import StrPath
@@ -20,9 +20,10 @@ MOST_CLASSES = 1_000_000
 
 
 def _whole_number(text: Any) -> int | None:
-    """The value of "3" or, as spreadsheets write it, "3.0"."""
-    match = re.fullmatch(r"([+-]?\d{1,9})(?:[.,]0{1,2})?", str(text).strip())
-    return int(match[1]) if match else None
+    """The value of "3", and of "3.0" or "3.000e+00" as spreadsheets and NumPy write it."""
+    match = re.fullmatch(r"[+-]?\d{1,9}(,0{1,2}|(\.\d*)?([eE][+-]?0?\d)?)", str(text).strip())
+    number = float(match[0].replace(",", ".")) if match else 0.5
+    return int(number) if number.is_integer() else None
 
 
 def read_classes(classes: Classes) -> dict[str, int]:
@@ -48,6 +49,8 @@ def read_classes(classes: Classes) -> dict[str, int]:
             # ImageNet has two cranes. Such a name is refused only if the data uses it.
             key = str(item).strip()
             mapping[key] = number if mapping.get(key, number) == number else -1
+    if not mapping:
+        raise InputError(f"{name} lists no classes")
     return mapping
 
 
@@ -61,18 +64,29 @@ def _read_file(path: Path) -> list[Any] | dict[str, Any]:
         if not isinstance(document, list | dict):
             raise InputError(f"{path} must hold a list of names, or an object that pairs names with outputs")
         return document
-    rows = [(line, [cell for cell in cells if cell]) for line, cells in split_rows(text, str(path))]
-    paired = [len(cells) == 2 and any(_whole_number(cell) is not None for cell in cells) for _, cells in rows]
-    if sum(paired) * 2 >= len(rows) > 0:
-        rows = rows[paired.index(True) :]  # below any heading
-        if odd := [line for (line, _), good in zip(rows, paired[-len(rows) :]) if not good]:
-            raise InputError(f"{path}, line {odd[0]}: expected a name and the number of its output")
-        return {cells[0]: cells[1] for _, cells in rows}
-    if path.suffix.lower() in (".csv", ".tsv") and any(len(cells) > 1 for _, cells in rows):
-        raise InputError(f"{path}: each row must hold a name, or a name and the number of its output")
+    rows = split_rows(text, str(path))
+    numbered = [
+        len(cells) > 1 and any(_whole_number(cell) is not None for cell in cells) for _, cells in rows
+    ]
+    if sum(numbered) * 2 >= len(rows) > 0:
+        return dict(_pair(cells, f"{path}, line {line}") for line, cells in rows[numbered.index(True) :])
+    if path.suffix.lower() in SUFFIXES:
+        if any(any(cells[1:]) for _, cells in rows):
+            raise InputError(f"{path}: each row must hold a name, or a name and the number of its output")
+        names = [cells[0] for _, cells in rows]
+        return names[1:] if names and heading(names[0]) in ("name", "classes", *LABEL_HEADINGS) else names
     lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("#")]
     # ImageNet's lists read "n01440764 tench, Tinca tinca".
     return [line.split(" ", 1) if re.match(r"n\d{8} ", line) else line for line in lines]
+
+
+def _pair(cells: list[str], place: str) -> tuple[str, str]:
+    """A row's name and output. The name is its first text; of two numbers, the first is the name."""
+    numbers = [cell for cell in cells if _whole_number(cell) is not None]
+    texts = [cell for cell in cells if cell and cell not in numbers]
+    if len(numbers) != (1 if texts else 2):
+        raise InputError(f"{place}: expected a name and one number, that of its output")
+    return (texts or numbers)[0], numbers[-1]
 
 
 def number_labels(
@@ -109,8 +123,8 @@ def number_labels(
         )
     if not found.by_class and sum(values[row] is not None for row in rows) * 2 > len(rows):
         raise InputError(f"most labels are whole numbers, but one is {used[values.index(None)]!r}")
-    # Folders differ even if only in case; in a table, "Cat" is a slip for "cat".
-    keys = used if found.by_class else [plain(text) for text in used]
+    # Folders differ even if only in case; in a table, "Cat" or "cat." is a slip for "cat".
+    keys = used if found.by_class else [plain(text).rstrip(".") for text in used]
     order = sorted(set(keys))
     return np.searchsorted(order, keys).astype(np.int32)[rows], tuple(order), True
 

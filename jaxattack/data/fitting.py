@@ -100,7 +100,8 @@ class Fit:
             )
         if scaled[0] < size[0] or scaled[1] < size[1]:
             raise InputError(
-                f"{name}: can't cut {size[0]} x {size[1]} out of {scaled[0]} x {scaled[1]}; use a larger --resize"
+                f"{name}: can't cut {size[0]} x {size[1]} out of {scaled[0]} x {scaled[1]}; "
+                "use a larger --resize"
             )
         return scaled
 

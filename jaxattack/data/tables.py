@@ -31,6 +31,10 @@ def plain(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
+def heading(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.lower())
+
+
 def decode(content: bytes, name: str) -> str:
     try:
         return content.decode("utf-8-sig")
@@ -145,8 +149,8 @@ def _label(cells: list[str], column: int, place: str) -> str:
 
 
 def _headed_column(header: list[str]) -> int | None:
-    headings = [re.sub(r"[\W_]", "", cell.lower()) for cell in header]
-    return next((headings.index(heading) for heading in LABEL_HEADINGS if heading in headings), None)
+    headings = list(map(heading, header))
+    return next((headings.index(known) for known in LABEL_HEADINGS if known in headings), None)
 
 
 def _label_column(header: list[str], data: Rows, name: str, file_column: int | None) -> int:

@@ -1,9 +1,9 @@
 """The convolution that the Flax networks and imported ONNX models share.
 
-Accelerators get one plain `conv_general_dilated`. XLA's CPU convolution is up to a hundred times slower than
-usual on a map smaller than its kernel, depthwise, and inside a loop on any layout but NHWC/HWIO, which is what
-automatic differentiation emits. So the CPU has its own branch, and the gradient to the input is
-written as another call of `convolve`. Only reverse-mode differentiation is defined.
+Accelerators get one plain `conv_general_dilated`. XLA's CPU convolution is up to a hundred times slower
+than usual when it is depthwise, on a map smaller than its kernel, and inside a loop on any layout but
+NHWC/HWIO, such as those that automatic differentiation emits. So the CPU has its own branch, and the
+gradient to the input is another call of `convolve`. Only reverse-mode differentiation is defined.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Pooling of (N, H, W, C) maps. XLA's own gradient of a maximum over windows is slow on CPU, and is avoided."""
+"""Pooling of (N, H, W, C) maps, without XLA's gradient of a windowed maximum, which is slow on CPU."""
 
 import functools
 from typing import Any

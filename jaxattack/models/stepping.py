@@ -14,6 +14,7 @@ from jaxattack.models.card import Recipe
 from jaxattack.models.networks import Classifier
 from jaxsweep.pytree import PyTree
 
+FEATURES = "params/features/"
 WARM_UP = 0.1  # share of the steps
 
 
@@ -25,6 +26,10 @@ class State(PyTree):
 
 def start_state(learned: dict[str, Array], statistics: dict[str, Array], recipe: Recipe) -> State:
     return State(learned, statistics, _optimizer(recipe).init(learned))
+
+
+def learns_features(learned: dict[str, Any]) -> bool:
+    return any(name.startswith(FEATURES) for name in learned)
 
 
 def _optimizer(recipe: Recipe) -> optax.GradientTransformation:
@@ -57,15 +62,15 @@ def step(
     if not extracted:
         inputs = augment(augment_key, as_pixels(inputs), recipe.shift, recipe.flip)
 
+    def forward(bound: Classifier) -> Array:
+        # Frozen features keep their batch statistics too.
+        features = inputs if extracted else bound.extract(inputs, training=learns_features(state.learned))
+        return bound.decide(features, training=True)
+
     def loss(learned: dict[str, Array]) -> tuple[Array, Any]:
         variables = unflatten_dict(frozen | learned | state.statistics, sep="/")
         logits, changed = network.apply(
-            variables,
-            inputs,
-            training=True,
-            method="decide" if extracted else "__call__",
-            rngs={"dropout": dropout_key},
-            mutable=["batch_stats"],
+            variables, method=forward, rngs={"dropout": dropout_key}, mutable=["batch_stats"]
         )
         wanted = optax.smooth_labels(jax.nn.one_hot(labels, network.head.classes), recipe.label_smoothing)
         return optax.softmax_cross_entropy(logits, wanted).mean(), flatten_dict(changed, sep="/")
@@ -81,7 +86,7 @@ def step(
 
 
 def augment(key: Array, images: Array, shift: int, flip: bool) -> Array:
-    """Move each of (N, H, W, C) images by up to `shift` pixels, reflecting at the borders, and mirror half."""
+    """Move each image (N, H, W, C) by up to `shift` pixels, reflecting at the borders; mirror half."""
     shift_key, flip_key = jax.random.split(key)
     if shift:
         padded = jnp.pad(images, ((0, 0), (shift, shift), (shift, shift), (0, 0)), "reflect")

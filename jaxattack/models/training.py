@@ -27,8 +27,6 @@ from jaxsweep.errors import InputError
 from jaxsweep.files import StrPath, write_json
 from jaxsweep.terminal import progress_bar
 
-FEATURES = "params/features/"
-
 
 def train(
     key: Array,
@@ -93,16 +91,12 @@ def train(
         folder.mkdir(parents=True, exist_ok=True)
 
     learned, frozen = _fit(key, card, images, labels, folder, checkpoint_seconds, progress)
-    if (
-        recipe.start == catalogue.IMAGENET
-        and frozen
-        and not any(name.startswith(FEATURES) for name in learned)
-    ):
+    if recipe.start == catalogue.IMAGENET and frozen and not stepping.learns_features(learned):
         card = card.model_copy(update={"base": recipe.start})  # no need to store a copy of its features
     own = {
         name: array
         for name, array in (frozen | learned).items()
-        if not (card.base and name.startswith(FEATURES))
+        if not (card.base and name.startswith(stepping.FEATURES))
     }
     stored = storage.to_int8(own) if int8 else own
     model = restore(card, frozen | storage.to_float(stored), folder.name if folder else architecture)
@@ -190,10 +184,9 @@ def _fit(
         print(f"Resuming after step {done:,} of {steps:,}", file=sys.stderr)
 
     # Frozen features of unchanged images are the same in every epoch.
-    varying = recipe.shift or recipe.flip or statistics or any(name.startswith(FEATURES) for name in learned)
-    extracted = bool(frozen) and not varying
+    extracted = bool(frozen) and not (recipe.shift or recipe.flip or stepping.learns_features(learned))
     if extracted:
-        extract = functools.partial(_extract, network, unflatten_dict(frozen, sep="/"))
+        extract = functools.partial(_extract, network, unflatten_dict(frozen | state.statistics, sep="/"))
         images = in_batches(lambda batch: extract(as_images(batch)), images, "Features" if progress else "")
     step = functools.partial(stepping.step, network=network, recipe=recipe, extracted=extracted)
 

@@ -98,13 +98,14 @@ def test_class_folders_with_stray_files(pets, kind):
 
 def test_names_become_the_models_outputs(pets, tmp_path):
     (tmp_path / "list.txt").write_text("bird\r\nDog\r\ncat\r\n", "utf-8-sig")
-    (tmp_path / "table.csv").write_text("index;name\n1;dog\n2;cat\n")
+    (tmp_path / "table.csv").write_text("index;name;note\n1;dog;barks\n2;cat;\n")
+    (tmp_path / "column.csv").write_text("Class name\nbird\ndog\ncat\n")
     (tmp_path / "index.json").write_text('{"1": ["n02", "dog"], "2": ["n01", "cat"]}')
-    files = [tmp_path / name for name in ("list.txt", "table.csv", "index.json")]
+    files = [tmp_path / name for name in ("list.txt", "table.csv", "column.csv", "index.json")]
     for classes in (*files, "bird,dog,cat", "cat=2, dog=1", {"cat": 2, "dog": 1}):
         assert_loads(pets, wanted=2 - LABELS, classes=classes)
     assert_loads(pets, wanted=2 - LABELS, model=types.SimpleNamespace(class_names=("bird", "dog", "cat")))
-    with pytest.raises(InputError, match="'cat'.*did you mean 'cats'"):
+    with pytest.raises(InputError, match=r"'cat'.*did you mean 'cats'"):
         load_data(pets, classes=["cats", "dog"])
     assert_loads(write(tmp_path / "numbered", ["10/a.png", "2/a.png"]), PIXELS[:2], [10, 2])
 
@@ -165,8 +166,9 @@ def test_resize_and_crop(pets, tmp_path):
     [
         "file,label\n0.png,1\n1.png,0\n2.png,1\n",
         "0.png,1\n1.png,0\n2.png,1",
-        "\ufeffsep=;\r\nMy photos;\r\n;\r\nTier;Datei\r\ndog;img\\0.PNG\r\n\r\n Cat ;img\\1.png\r\nDog;2.png\r\n",
-        'id\tnote\tLabel\n0\t"a\tb"\t1.0\n1\t\t0.0\n2\t\t1.0\n',
+        "\ufeffsep=;\r\nMy photos;\r\n;\r\nTier;Datei\r\n"
+        "dog;img\\0.PNG\r\n\r\n Cat ;img\\1.png\r\nDog;2.png\r\n",
+        'id\tnote\tLabel\n0\t"a\tb"\t1.0\n1\t\t0.0\n2\t\t1.000e+00\n',
         ",path,class\n0,/home/me/img/0.png,1\n1,./img/1.png,0\n2,2.png,1\n",
     ],
 )

@@ -91,7 +91,8 @@ def spatial(add):
 def arithmetic(add):
     x = add("Sub", "x", add.random(3, 1, 1) / 4 + 0.5)
     rows = add("Flatten", x)
-    unary = "Relu LeakyRelu Elu Selu Celu Sigmoid HardSigmoid HardSwish Softplus Softsign Mish Erf Tanh Abs Neg Exp"
+    unary = "Relu LeakyRelu Elu Selu Celu Sigmoid HardSigmoid HardSwish"
+    unary += " Softplus Softsign Mish Erf Tanh Abs Neg Exp"
     return [
         *(add(operation, x) for operation in unary.split()),
         add("Mul", x, add("Sigmoid", add("ReduceMean", x, [2, 3]))),
