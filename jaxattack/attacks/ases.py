@@ -59,7 +59,7 @@ class ASES(PatchAttack):
 
     window: int = static(30, low=1)  # W
     temperature: float = traced(1.0, above=0)  # τ
-    step_size: float = traced(0.5, above=0)  # σ at the start
+    step_size: float = traced(0.5, above=0)  # σ at the start, and at most
     covariance_rate: float = traced(0.01, low=0, high=0.5)  # c₁
     momentum: float = traced(0.9, low=0, high=1)  # α
     least_exploration: float = traced(0.1, low=0, high=1)  # ε_min
@@ -169,8 +169,9 @@ class ASES(PatchAttack):
         damping = 1 + rate + 2 * max(math.sqrt((parents - 1) / (size + 1)) - 1, 0)
         expected = math.sqrt(size) * (1 - 1 / (4 * size) + 1 / (21 * size**2))
         step_path = _cumulate(old.step_path, math.sqrt(parents) * members @ state.noise, rate)
-        growth = jnp.minimum(rate / damping * (jnp.linalg.norm(step_path) / expected - 1), 1)
-        step_size = jnp.clip(old.step_size * jnp.exp(growth), 1e-6, 1e3)
+        growth = rate / damping * (jnp.linalg.norm(step_path) / expected - 1)
+        # On the sphere the best draws always point outwards, and an unbounded σ would drown the mean.
+        step_size = jnp.clip(old.step_size * jnp.exp(growth), 1e-6, self.step_size)
         return Strategy(mean, path, variance, paths, shares, step_size, step_path)
 
 

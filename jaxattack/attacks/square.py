@@ -41,7 +41,7 @@ class Square(Climb):
         side = max(min(height, width) // TILES, 1)
         down, across = height // side, width // side
         key, draws = uniforms(key, down, 1, across, 1, 1 + channels)
-        bump = _bump(jnp.arange(side), jnp.arange(side), side, side)
+        bump = _bump(jnp.arange(side), jnp.arange(side), side, True)
         tiles = jnp.where(draws[..., :1] < 0.5, bump[None, :, None, :, None], bump.T[None, :, None, :, None])
         change = (tiles * to_sign(draws[..., 1:])).reshape(down * side, across * side, channels)
         borders = [(spare // 2, spare - spare // 2) for spare in (height % side, width % side, 0)]
@@ -62,10 +62,7 @@ class Square(Climb):
 
         # The change in a second window, and whatever the box has clipped, moves into the first.
         change, emptied = best - goal.image, _window(draws[2:4], side, best.shape)[2]
-        longest = min(height, width)
-        bump = jnp.where(
-            draws[4] < 0.5, _bump(rows, columns, side, longest), _bump(columns, rows, side, longest).T
-        )
+        bump = _bump(rows, columns, side, draws[4] < 0.5)
         fresh = _unit(signs * bump[:, :, None] + _unit(window * change))
         unused = jnp.maximum(self.epsilon**2 - jnp.square(change).sum(), 0) / channels
         mass = unused + jnp.square((window | emptied) * change).sum((0, 1), keepdims=True)
@@ -88,17 +85,20 @@ def _within(offsets: Array, side: Array | int) -> Array:
     return (offsets >= 0) & (offsets < side)
 
 
-def _bump(rows: Array, columns: Array, side: Array | int, longest: int) -> Array:
-    """η at these offsets: a hill above a pit, of norm 1. Ring k around either centre adds 1/(k + 1)²."""
-    totals = jnp.asarray(np.cumsum(np.r_[0, 1 / np.arange(1, longest + 2) ** 2]), jnp.float32)
+def _bump(rows: Array, columns: Array, side: Array | int, upright: Array | bool) -> Array:
+    """η at these offsets: a hill above or beside a pit, of norm 1. Ring k around a centre adds 1/(k + 1)²."""
+    totals = jnp.asarray(np.cumsum(np.r_[0, 1 / np.arange(1, len(rows) + 2) ** 2]), jnp.float32)
+    half = side // 2
 
-    def hill(offsets: Array, height: Array | int) -> Array:
-        down = jnp.take(totals, jnp.abs(offsets - height // 2), mode="clip")
-        across = jnp.take(totals, jnp.abs(columns - side // 2), mode="clip")
-        inside = _within(offsets, height)[:, None] & _within(columns, side)[None, :]
-        return _unit(inside * (totals[side // 2 + 1] - jnp.maximum(down[:, None], across[None, :])))
+    def profile(offsets: Array, halved: Array | bool) -> tuple[Array, Array]:
+        in_pit = halved & (offsets >= half)
+        centre = jnp.where(in_pit, half + (side - half) // 2, jnp.where(halved, half // 2, half))
+        rings = totals[half + 1] - jnp.take(totals, jnp.abs(offsets - centre), mode="clip")
+        return _within(offsets, side) * rings, in_pit
 
-    return _unit(hill(rows, side // 2) - hill(rows - side // 2, side - side // 2))
+    (down, low), (across, right) = profile(rows, upright), profile(columns, jnp.logical_not(upright))
+    heights, pit = jnp.minimum(down[:, None], across[None, :]), low[:, None] | right[None, :]
+    return (_unit(~pit * heights) - _unit(pit * heights)) / math.sqrt(2)
 
 
 def _unit(values: Array, axes: tuple[int, ...] = (0, 1)) -> Array:
