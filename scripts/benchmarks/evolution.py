@@ -38,15 +38,17 @@ def case_large_tasks() -> Iterator[Row]:
 def case_growth() -> Iterator[Row]:
     """Each step is ten times the runs or the population of an earlier row."""
     problem = ima.task_problem(ima.example())
-    for runs, size in (30, 100), (300, 100), (1, 1_000), (1, 10_000), (1, 100_000):
-        keys, algorithm = jax.random.split(jax.random.key(0), runs), ima.MSQMODE(population_size=size)
-        first, warm, fronts = timed(
-            functools.partial(many, keys, problem, algorithm), 1 if runs * size > 10_000 else 3
-        )
-        work = f"paper tasks, {runs} × population {size:,}"
-        yield Row(
-            work, "msq-mode", first, warm, f"{warm / np.sum(fronts.evaluations) * 1e9:.0f} ns an evaluation"
-        )
+    sizes = {
+        "msq-mode": [(30, 100), (300, 100), (1, 1_000), (1, 10_000), (1, 100_000)],
+        "nsga2": [(1, 1_000), (1, 10_000)],
+    }
+    for name, shapes in sizes.items():
+        for runs, size in shapes:
+            keys = jax.random.split(jax.random.key(0), runs)
+            algorithm = ALGORITHMS.build(name, {"population_size": size})
+            first, warm, fronts = timed(functools.partial(many, keys, problem, algorithm))
+            pace = f"{warm / np.sum(fronts.evaluations) * 1e9:.0f} ns an evaluation"
+            yield Row(f"paper tasks, {runs} × population {size:,}", name, first, warm, pace)
 
 
 def case_compare_command() -> Iterator[Row]:
