@@ -96,27 +96,21 @@ def number_labels(
 
     A name is looked up in `mapping`, else among the model's or the file's names, else read as a number.
     """
-    known = model_names or found.class_names
-    if found.labels.dtype.kind not in "US":
-        if mapping is None or (
-            any(_whole_number(name) is None for name in mapping) and not found.class_names
-        ):
-            names = _names(mapping) if mapping else found.class_names
-            return as_labels(found.labels, len(found.labels), len(names) if names else None), names, False
-        numbers = as_labels(found.labels, len(found.labels), len(found.class_names or ()) or None)
-        texts = np.array(found.class_names)[numbers] if found.class_names else numbers.astype(str)
-    else:
-        texts = found.labels.astype(str).ravel()
-    distinct, rows = np.unique(texts, return_inverse=True)
-    used = distinct.tolist()
+    labels, own = found.labels, found.class_names
+    if labels.dtype.kind not in "US":
+        labels = as_labels(labels, len(labels), len(own) if own else None)
+        if own and (mapping or _among(own, model_names)):
+            labels = np.array(own)[labels]
+    distinct, rows = np.unique(labels.ravel(), return_inverse=True)
+    used = distinct.astype(str).tolist()
     values = [_whole_number(text) for text in used]
-    numeric = None not in values
-    if mapping is None and known and not (numeric and {*map(plain, used)} - {*map(plain, known)}):
+    numeric, known = None not in values, model_names or own
+    if mapping is None and known and labels.dtype.kind in "US" and (not numeric or _among(used, known)):
         mapping = read_classes(list(known))
-    if mapping is not None and not (numeric and mapping.keys().isdisjoint(used)):
+    if mapping and not (numeric and mapping.keys().isdisjoint(used)):
         return _look_up(used, mapping)[rows], _names(mapping), False
     if numeric:
-        return as_labels(np.array(values)[rows], len(rows)), (mapping and _names(mapping)) or None, False
+        return as_labels(np.array(values)[rows], len(rows)), _names(mapping) if mapping else own, False
     if len(used) < 2 and found.by_class:
         raise InputError(
             f"no labels: every photo is in {used[0]!r}; sort them into class folders, or use --classes"
@@ -127,6 +121,10 @@ def number_labels(
     keys = used if found.by_class else [plain(text).rstrip(".") for text in used]
     order = sorted(set(keys))
     return np.searchsorted(order, keys).astype(np.int32)[rows], tuple(order), True
+
+
+def _among(names: Sequence[str], others: Sequence[str] | None) -> bool:
+    return {*map(plain, names)} <= {*map(plain, others or ())}
 
 
 def _look_up(used: list[str], mapping: dict[str, int]) -> np.ndarray:

@@ -25,7 +25,7 @@ def resume(folder: Path | None, run: str, state: Any) -> tuple[int, Any]:
     if metadata.get("run") != run:
         raise InputError(
             f"{folder} holds an unfinished run with another seed, data or settings: "
-            "repeat those to resume it, or choose another folder"
+            f"repeat those to resume it, choose another folder, or delete {CHECKPOINT_FILE}"
         )
     ordered = [leaves[str(index)] for index in range(len(leaves))]
     return int(metadata["steps"]), jax.device_put(jax.tree.structure(state).unflatten(ordered))

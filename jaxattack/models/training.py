@@ -27,6 +27,8 @@ from jaxsweep.errors import InputError
 from jaxsweep.files import StrPath, write_json
 from jaxsweep.terminal import progress_bar
 
+MOST_CLASSES = 100_000
+
 
 def train(
     key: Array,
@@ -51,14 +53,48 @@ def train(
     """
     parse_architecture(architecture)
     recipe = Recipe.checked(**settings)
-    labels = as_labels(labels, len(images), len(class_names) if class_names else None)
+    labels = as_labels(labels, len(images), len(class_names) if class_names else MOST_CLASSES)
+    card = _first_card(key, architecture, recipe, images, labels, class_names, int8)
+    card = card.model_copy(update={"data": data, "notes": notes})
+    if test is not None:  # a mistake here must not wait for the end of the run
+        as_images(test[0][:1], card.input_shape)
+        as_labels(test[1], len(test[0]), card.classes, "test labels")
+    folder = None if out is None else Path(out)
+    if folder and _is_finished(folder, card.run):
+        return restore(read_card(folder), catalogue.find_weights(str(folder.resolve())), folder.name)
+
+    learned, frozen = _fit(key, card, images, labels, folder, checkpoint_seconds, progress)
+    own = frozen | learned
+    if recipe.start == catalogue.IMAGENET and frozen and not stepping.learns_features(learned):
+        card = card.model_copy(update={"base": recipe.start})  # no need to store a copy of its features
+        own = {name: array for name, array in own.items() if not name.startswith(stepping.FEATURES)}
+    stored = storage.to_int8(own) if int8 else own
+    model = restore(card, frozen | storage.to_float(stored), folder.name if folder else architecture)
+    if folder:
+        if test is not None:
+            measured = accuracy(model, *test, progress=progress)
+            card = card.model_copy(update={"accuracy": measured, "test_images": len(test[0])})
+        storage.write_arrays(folder / WEIGHTS_FILE, stored)
+        write_json(folder / CARD_FILE, card.model_dump())
+        (folder / CHECKPOINT_FILE).unlink()
+    return model
+
+
+def _first_card(
+    key: Array,
+    architecture: str,
+    recipe: Recipe,
+    images: Any,
+    labels: np.ndarray,
+    class_names: Sequence[str] | None,
+    int8: bool,
+) -> Card:
+    """What is known before the run, with a digest of all that decides its result."""
     mean, deviation, digest = _survey(images)
     if recipe.start:
         start = catalogue.find_card(recipe.start)
         if len(start.mean) != len(mean):
-            raise InputError(
-                f"{recipe.start} takes {len(start.mean)} channels, but the images have {len(mean)}"
-            )
+            raise InputError(f"{recipe.start} takes {len(start.mean)} channels, the images have {len(mean)}")
         mean, deviation = start.mean, start.deviation
     card = Card(
         architecture=architecture,
@@ -70,44 +106,18 @@ def train(
         storage="int8" if int8 else "float32",
         recipe=recipe,
     )
-    if test is not None:  # a mistake here must not wait for the end of the run
-        as_images(test[0][:1], card.input_shape)
-        as_labels(test[1], len(test[0]), card.classes, "test labels")
     identity = digest + labels.tobytes() + _key_words(key).tobytes() + card.model_dump_json().encode()
-    run = hashlib.sha256(identity).hexdigest()[:16]
-    card = card.model_copy(update={"run": run, "data": data, "notes": notes})
+    return card.model_copy(update={"run": hashlib.sha256(identity).hexdigest()[:16]})
 
-    folder = None if out is None else Path(out)
-    if folder and (folder / CARD_FILE).exists():
-        if read_card(folder).run != run:
-            raise InputError(
-                f"{folder} already holds another model: choose another folder, or delete this one"
-            )
-        source = str(folder.resolve())
-        return restore(read_card(folder), catalogue.find_weights(source), folder.name)
-    if folder:
-        if (folder / WEIGHTS_FILE).exists() and not (folder / CHECKPOINT_FILE).exists():
-            raise InputError(f"{folder} already holds {WEIGHTS_FILE}: choose another folder")
-        folder.mkdir(parents=True, exist_ok=True)
 
-    learned, frozen = _fit(key, card, images, labels, folder, checkpoint_seconds, progress)
-    if recipe.start == catalogue.IMAGENET and frozen and not stepping.learns_features(learned):
-        card = card.model_copy(update={"base": recipe.start})  # no need to store a copy of its features
-    own = {
-        name: array
-        for name, array in (frozen | learned).items()
-        if not (card.base and name.startswith(stepping.FEATURES))
-    }
-    stored = storage.to_int8(own) if int8 else own
-    model = restore(card, frozen | storage.to_float(stored), folder.name if folder else architecture)
-    if folder:
-        if test is not None:
-            measured = accuracy(model, *test, progress=progress)
-            card = card.model_copy(update={"accuracy": measured, "test_images": len(test[0])})
-        storage.write_arrays(folder / WEIGHTS_FILE, stored)
-        write_json(folder / CARD_FILE, card.model_dump())
-        (folder / CHECKPOINT_FILE).unlink()
-    return model
+def _is_finished(folder: Path, run: str) -> bool:
+    """Whether the folder holds this run's model. It is made if need be, and refused if it holds another."""
+    finished = (folder / CARD_FILE).exists()
+    stray_weights = (folder / WEIGHTS_FILE).exists() and not (folder / CHECKPOINT_FILE).exists()
+    if read_card(folder).run != run if finished else stray_weights:
+        raise InputError(f"{folder} already holds another model: choose another folder, or delete this one")
+    folder.mkdir(parents=True, exist_ok=True)
+    return finished
 
 
 def _key_words(key: Array) -> np.ndarray:

@@ -110,6 +110,15 @@ def test_names_become_the_models_outputs(pets, tmp_path):
     assert_loads(write(tmp_path / "numbered", ["10/a.png", "2/a.png"]), PIXELS[:2], [10, 2])
 
 
+def test_an_arrays_own_class_names_follow_the_model(tmp_path):
+    np.savez(tmp_path / "data.npz", images=PIXELS, labels=LABELS, class_names=["cat", "dog"])
+    assert_loads(
+        tmp_path / "data.npz", wanted=1 - LABELS, model=types.SimpleNamespace(class_names=("dog", "cat"))
+    )
+    assert_loads(tmp_path / "data.npz", model=types.SimpleNamespace(class_names=("Katze", "Hund")))
+    assert_loads(tmp_path / "data.npz", wanted=3 + 2 * LABELS, classes="cat=3,dog=5")
+
+
 def test_training_takes_the_sources_split_or_holds_images_out(tmp_path):
     write(
         tmp_path,

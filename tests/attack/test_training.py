@@ -27,7 +27,8 @@ def bars():
 
 
 def test_a_killed_command_resumes_to_the_same_weights(tmp_path, cli):
-    line = ["train", "--data", "digits", "--arch", "mlp-2x16", "--epochs", "40", "--batch-size", "32", "--shift", "1", "--dropout", "0.1", "--json"]
+    line = ["train", "--data=digits", "--arch=mlp-2x16", "--epochs=40", "--batch-size=32", "--shift=1"]
+    line += ["--dropout=0.1", "--json"]
     killed, checkpoint = tmp_path / "killed", tmp_path / "killed/checkpoint.safetensors"
     arguments = [sys.executable, "-m", "jaxattack", *line, "--out", killed, "--checkpoint-seconds", "0"]
     with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as process:
