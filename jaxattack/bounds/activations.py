@@ -38,7 +38,8 @@ class Activation(Node):
     def interval(self, centre: Array, bounds: Interval) -> Interval:
         raise NotImplementedError
 
-    def relax(self, centre: Array, bounds: Interval) -> Relaxation:
+    def relax(self, centre: Array, bounds: Interval, typical: Array) -> Relaxation:
+        """Lines that enclose the function within `bounds`, and are close at the `typical` change."""
         raise NotImplementedError
 
     def undecided(self, centre: Array, bounds: Interval) -> Array:
@@ -73,11 +74,11 @@ class Relu(Activation):
     def interval(self, centre: Array, bounds: Interval) -> Interval:
         return self.change(centre, bounds[0]), self.change(centre, bounds[1])
 
-    def relax(self, centre: Array, bounds: Interval) -> Relaxation:
-        """The chord above; below, whichever of the two pieces holds the interval's middle (CROWN)."""
+    def relax(self, centre: Array, bounds: Interval, typical: Array) -> Relaxation:
+        """The chord above; below, whichever of the two pieces holds the typical point."""
         low, high = centre + bounds[0], centre + bounds[1]
         stable = (low >= 0) | (high <= 0)
-        below = (low + high > 0).astype(centre.dtype)
+        below = jnp.where(stable, high > 0, centre + typical > 0).astype(centre.dtype)
         above = jnp.where(stable, below, high / jnp.where(stable, 1, high - low))
         value = jnp.maximum(centre, 0)
         upper_offset = jnp.where(stable, 0, -above * bounds[0] - value)
@@ -131,15 +132,15 @@ class Curve(Activation):
         straight = self._straight(centre, bounds)
         return jnp.where(straight, 0, low), jnp.where(straight, 0, high)
 
-    def relax(self, centre: Array, bounds: Interval) -> Relaxation:
-        """On each side, the line that is closest at the interval's middle.
+    def relax(self, centre: Array, bounds: Interval, typical: Array) -> Relaxation:
+        """On each side, the line that is closest at the typical point.
 
-        It joins one point of the curve left of the middle to one right of it. From the two ends, each step
+        It joins one point of the curve left of that to one right of it. From the two ends, each step
         swaps one of them for the point at which the curve lies farthest on the wrong side.
         """
         low, high = centre + bounds[0], centre + bounds[1]
-        middle, straight = (low + high) / 2, self._straight(centre, bounds)
-        tangent = self.slope(middle)
+        middle, straight = centre + typical, self._straight(centre, bounds)
+        tangent = self.slope(jnp.where(straight, (low + high) / 2, middle))
 
         def side(sign: Array) -> tuple[Array, Array]:
             def exchange(step: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -213,10 +214,11 @@ class Maximum(Activation):
         low, high = self._ranges(centre, bounds)
         return low.max(0), high.max(0)
 
-    def relax(self, centre: Array, bounds: Interval) -> Relaxation:
-        """Below, the entry with the highest middle. Above, c + Σ relu(x - c), each ReLU under its chord."""
+    def relax(self, centre: Array, bounds: Interval, typical: Array) -> Relaxation:
+        """Below, the entry that is typically largest. Above, c + Σ relu(x - c), by the ReLUs' chords."""
         low, high = self._ranges(centre, bounds)
-        chosen, falls = _first_largest(low + high), self.windows(bounds[0])
+        falls = self.windows(bounds[0])
+        chosen = _first_largest(low - falls + self.windows(typical))
         rest = high
         for _ in range(2):
             rest = jnp.where(_first_largest(rest), NEVER, rest)

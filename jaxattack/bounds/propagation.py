@@ -21,6 +21,9 @@ from jaxattack.bounds.regions import Interval, Region
 # The allowance for float32 rounding, in our arithmetic and in the model's own.
 VALUE_ROUNDING = 2.0**-20  # a share of the terms that make up a value
 CHANGE_ROUNDING = 2.0**-19  # a share of the bound on its change
+# A box makes intervals lopsided, but in L1 and L2 few neurons at once get far from the centre. So lines are
+# fitted no farther from it than this share of the interval.
+LOPSIDED = 0.1
 
 Known = list[Interval]  # for each activation, bounds on the change of its input
 
@@ -90,7 +93,11 @@ class Problem:
             intervals[source] = _meet(bounds, refined)
             # Without a box, `crown` is the textbook method, whose lines ignore what intervals know.
             textbook = region.down is None and self.plan.method == "crown"
-            lines[node] = node.relax(centre, refined if textbook else intervals[source])
+            low, high = refined if textbook else intervals[source]
+            typical = (low + high) / 2
+            if region.norm < math.inf and not textbook:
+                typical = jnp.clip(typical, LOPSIDED * (low - high), LOPSIDED * (high - low))
+            lines[node] = node.relax(centre, (low, high), typical)
             intervals[node] = node.interval(centre, intervals[source])
         return Enclosure(intervals, lines)
 

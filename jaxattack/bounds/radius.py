@@ -36,7 +36,6 @@ LOOSE_SHARE = 0.1  # of the same
 SAFETY = 4  # times the allowance for rounding that bounds on scores have
 UNBOUNDED = 1e6  # where the search ends if there is no box
 TUNED_RIVALS, ROUNDS = 10, 4
-DEBUG = False
 
 Tighten = Callable[[Array, Region, Enclosure], Array]
 
@@ -150,9 +149,8 @@ def _tightened(margins: Margins, proved: Array, linear: Array, limit: Array) -> 
         tunings, falls = jax.vmap(steps)(tunings, rows)
         plain = problem.falls(rows, region, enclosure)[0]
         # A share grows about as a power of the radius, and no faster than CROWN's did on the way here.
-        power = jnp.fmax(jnp.log((plain / leads).max()) / jnp.log(radius / proved), 1)
+        power = jnp.fmin(jnp.fmax(jnp.log((plain / leads).max()) / jnp.log(radius / proved), 1), 6)
         wanted = radius * (jnp.fmin(falls, plain) / leads).max() ** (-1 / power)
-        jax.debug.print("{} {} {}", radius / proved, (falls / leads).max(), power) if DEBUG else None
         return (jnp.fmin(jnp.fmax(wanted, 1.01 * proved), limit), tunings), radius
 
     first = jnp.minimum(proved * (1.2 if tightener.curved else 1.03), limit)
@@ -170,5 +168,4 @@ def _tightened(margins: Margins, proved: Array, linear: Array, limit: Array) -> 
     shares = functools.partial(margins.shares, tighten=tighten)
     guess = jnp.where(proved > 0, radius, 0)
     radius, count = largest_radius(shares, problem.known(enclosure), guess, linear, ceiling)
-    jax.debug.print("final {}", radius / proved) if DEBUG else None
     return jnp.maximum(radius, proved), count + ROUNDS + 1

@@ -14,7 +14,6 @@ TOLERANCE = 2e-3  # how far below the largest provable radius the search may end
 SMALLEST = 1e-30
 MOST_BOUNDS = 48
 USUAL_POWER = 2.6
-DEBUG = False
 
 
 class Point(NamedTuple):
@@ -54,15 +53,6 @@ def largest_radius(
         holds = jnp.all(shares < 1)
         proved, failed = jnp.where(holds, radius, state.proved), jnp.where(holds, state.failed, radius)
         point = Point(radius, jnp.clip(jnp.nan_to_num(shares, nan=1e30), 1e-30, 1e30))
-        if DEBUG:
-            __import__("jax").debug.print(
-                "{} r {:.6f} share {:.5f} rival {} lin {:.3f}",
-                state.count,
-                jnp.exp(radius),
-                (shares.max()),
-                shares.argmax(),
-                (linear * jnp.exp(radius)).max(),
-            )
         distance, moved = _to_root(state.latest, point, linear, first), abs(radius - state.latest.radius)
         trial = radius + distance - TOLERANCE / 4
         pays = (trial > proved) & (trial < failed) & (abs(distance) < 0.75 * state.stride)

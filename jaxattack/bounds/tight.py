@@ -4,7 +4,7 @@ The pass carries A · Δ - ½ Σ Q Δ², with Q ≥ 0. At a ReLU with coefficien
 give the offset Σ min over t of (c·Δy(t) - ½ Q Δy(t)² - g·t + ½ λ t²), and pass on (g, λ). That is SDP-CROWN's
 offset (arXiv 2506.06665), with one λ a neuron. Through a dense layer W, Σ λ Δz² ≤ σ² Σ d Δx² for any weights
 d > 0, where σ is the spectral norm of diag(d)^-½ W diag(λ)^½. At the input, Σ Q δ² ≤ max(Q) ε².
-Adam tunes g, λ and d on estimates of σ; a bound counts only once each σ is proved.
+RMSProp tunes g, λ and d on estimates of σ; a bound counts only once each σ is proved.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 
@@ -27,8 +28,8 @@ from jaxattack.bounds.propagation import Enclosure, Problem
 from jaxattack.bounds.regions import Interval, Region
 
 STEPS = 120
-RATE = 0.25
-PROBES = 4  # vectors of power iteration for each dense layer
+RATE = 0.12
+PROBES = 2  # vectors of power iteration for each dense layer
 ROWS = 20  # tuned together
 
 Tree = dict[str, Array]  # keyed by what it is and by the node's number
@@ -40,7 +41,7 @@ class Tuning(NamedTuple):
 
     free: Tree  # slopes, and the logarithms of λ and d
     probes: Tree
-    adam: Any
+    optimizer: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,11 @@ class Tightener:
         norms: Values = {
             node: spectral.convolution_squared_norm(node) for node in curved if isinstance(node, Convolution)
         }
-        return cls(problem, curved, norms, optax.adam(optax.cosine_decay_schedule(RATE, STEPS, 0.05), b2=0.9))
+        # No momentum: it would carry λ past what the power iteration has seen.
+        optimizer = optax.rmsprop(
+            optax.cosine_decay_schedule(RATE, STEPS, 0.05), eps=1e-20, bias_correction=True
+        )
+        return cls(problem, curved, norms, optimizer)
 
     def _key(self, kind: str, node: Node) -> str:
         return f"{kind} {self.problem.network.nodes.index(node)}"
@@ -70,11 +75,11 @@ class Tightener:
             if isinstance(node, Relu) and node.parents[0] in self.curved:
                 free[self._key("level", node)] = jnp.zeros(())
                 if not _after_convolution(node.parents[0]):
-                    free[self._key("lambda", node)] = jnp.zeros(node.shape)
+                    free[self._key("lambda", node)] = jnp.zeros(
+                        (2, *node.shape)
+                    )  # for Q's share, and the rest
             if isinstance(node, Dense) and node in self.curved:
-                probes[self._key("probes", node)] = jax.random.normal(
-                    jax.random.key(0), (PROBES, node.parents[0].size)
-                )
+                probes[self._key("probes", node)] = _probes(node)
                 if behind_moves(node.parents[0]).parents and not _after_convolution(
                     node.parents[0], through=True
                 ):
@@ -84,7 +89,7 @@ class Tightener:
     def tune(
         self, state: Tuning, row: Array, region: Region, enclosure: Enclosure, steps: int
     ) -> tuple[Tuning, Array]:
-        """Some steps of Adam for one row, and an estimate of how far it can fall."""
+        """Some steps for one row, and an estimate of how far it can fall."""
 
         def fall(free: Tree, probes: Tree) -> tuple[Array, Tree]:
             found = dict(probes)
@@ -95,8 +100,8 @@ class Tightener:
         def step(state: Tuning, _: None) -> tuple[Tuning, Array]:
             (value, probes), gradient = jax.value_and_grad(fall, has_aux=True)(state.free, state.probes)
             gradient = jax.tree.map(lambda part: jnp.nan_to_num(part / value, posinf=0, neginf=0), gradient)
-            updates, adam = self.optimizer.update(gradient, state.adam)
-            return Tuning(optax.apply_updates(state.free, updates), probes, adam), value
+            updates, following = self.optimizer.update(gradient, state.optimizer)
+            return Tuning(optax.apply_updates(state.free, updates), probes, following), value
 
         state, values = lax.scan(step, state, length=steps)
         return state, values[-1]
@@ -177,49 +182,46 @@ class Tightener:
         if not isinstance(node, Relu):
             bent = (lines.lower_offset != 0) | (lines.upper_offset != 0)
             slope = jnp.where(coefficients > 0, lines.lower_slope, lines.upper_slope)
-            return slope + jnp.where(bent, shift / 8, 0), jnp.zeros_like(curvature)
-        unstable = (centre + low < 0) & (centre + high > 0)
-        slope = jnp.where(
-            unstable,
-            lines.upper_slope
-            + jnp.tanh(shift) * jnp.where(shift > 0, 1 - lines.upper_slope, lines.upper_slope),
-            lines.upper_slope,
-        )
+            return slope + jnp.where(bent, shift / 4, 0), jnp.zeros_like(curvature)
+        unstable, chord = (centre + low < 0) & (centre + high > 0), lines.upper_slope
+        slope = chord + jnp.where(unstable, jnp.tanh(2 * shift) * jnp.where(shift >= 0, 1 - chord, chord), 0)
         passed = jnp.where(centre + high > 0, curvature, 0)
         if node.parents[0] not in self.curved:
             return slope, passed
         sizes, widths = jnp.where(unstable, abs(coefficients), 0), jnp.where(unstable, high - low, 0)
-        own = free.get(self._key("lambda", node))
-        if own is None:
-            natural = sizes.sum() / (widths.sum() + 1e-30)
-        else:
-            natural = jnp.exp(own) * sizes / (widths + 1e-30)
-        return slope, passed + jnp.where(unstable, 2 * jnp.exp(free[self._key("level", node)]) * natural, 0)
+        level = 2 * jnp.exp(2 * free[self._key("level", node)])
+        if self._key("lambda", node) not in free:
+            return slope, passed + jnp.where(unstable, level * sizes.sum() / (widths.sum() + 1e-30), 0)
+        kept, own = jnp.exp(free[self._key("lambda", node)])
+        return slope, jnp.where(unstable, kept * passed + own * level * sizes / (widths + 1e-30), passed)
 
     def _spread(
         self, free: Tree, probes: Tree, enclosure: Enclosure, node: Dense, curvature: Array, proved: bool
     ) -> Array:
-        """σ² d. Inputs that can't change are left out. `probes` advance by one step of power iteration."""
+        """σ² d, without the inputs that can't change. Unless `proved`, σ is estimated and `probes` advance."""
         low, high = enclosure.intervals[node.parents[0]]
         moving, key = ~(high - low <= 0).ravel(), self._key("probes", node)
-        weights = jnp.exp(free.get(self._key("weights", node), jnp.zeros(len(moving))) / 2)
+        weights = jnp.exp(0.4 * free.get(self._key("weights", node), jnp.zeros(len(moving))))
 
         def iterate(vectors: Array) -> tuple[Array, Array]:
-            vectors = jnp.where(moving[None], vectors, 0)
+            vectors = jnp.where(moving[None], vectors + 1e-3 * _probes(node), 0)  # no direction dies out
             images = vectors @ node.weights
             quotients = (images**2 @ curvature) / (vectors**2 @ weights + 1e-30)
             following = lax.stop_gradient((images * curvature[None]) @ node.rows / weights[None])
-            return following / (abs(following).max(1, keepdims=True) + 1e-30) + 1e-3 * probes_noise, quotients
+            return following / (abs(following).max(1, keepdims=True) + 1e-30), quotients
 
-        probes_noise = jax.random.normal(jax.random.key(1), probes[key].shape)
         if proved:
-            _, quotients = lax.scan(lambda vectors, _: iterate(vectors), probes[key], length=40)
+            _, quotients = lax.scan(lambda vectors, _: iterate(vectors), probes[key], length=30)
             scaled = (
                 jnp.where(moving, lax.rsqrt(weights), 0)[:, None] * node.weights * jnp.sqrt(curvature)[None]
             )
             return jnp.where(moving, spectral.squared_norm(scaled, quotients[-1].max()) * weights, 0)
-        probes[key], quotients = iterate(probes[key])
+        probes[key], quotients = iterate(iterate(probes[key])[0])
         return jnp.where(moving, quotients.mean() * weights, 0)
+
+
+def _probes(node: Dense) -> Array:
+    return jnp.asarray(np.random.default_rng(0).normal(size=(PROBES, node.parents[0].size)), float)
 
 
 def _relu_offsets(node: Relu, centre: Array, bounds: Interval, before: Terms, after: Terms) -> Array:

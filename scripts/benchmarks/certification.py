@@ -1,0 +1,183 @@
+"""Certified radii beside auto_LiRPA, which runs only from its git source: put that on PYTHONPATH.
+
+`python -m scripts.benchmarks.certification` compares the two libraries' bounds, and counts the images of
+CIFAR-10's test set that resnet_2b is verified on.
+"""
+
+import importlib.util
+import json
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxattack as ja
+from jaxattack.bounds.search import TOLERANCE
+from scripts.benchmarks.harness import SHARED, Row, command, timed
+
+RESNET_2B = SHARED / "verification/onnx/resnet_2b.onnx"
+MEAN, DEVIATION = (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)
+HAS_PEER = importlib.util.find_spec("auto_LiRPA") is not None
+
+
+def resnet_2b() -> Any:
+    return ja.load_model(RESNET_2B, mean=MEAN, deviation=DEVIATION)
+
+
+def rightly_classified(model: Any, data: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+    images, labels = ja.load_data(data, limit=4 * count)
+    kept = np.flatnonzero(np.asarray(model(images)).argmax(1) == labels)[:count]
+    return images[kept], labels[kept]
+
+
+def torch_mlp(model: Any) -> Any:
+    """The bundled MLP, with its normalisation folded into the first layer."""
+    import torch
+
+    from jaxattack.models.catalogue import find_card
+
+    card, layers = find_card("mnist-mlp"), [torch.nn.Flatten()]
+    (mean,), (deviation,) = card.mean, card.deviation
+    for name in ("dense1", "dense2", "logits"):
+        kernel, bias = (np.array(model.params["params"]["head"][name][part]) for part in ("kernel", "bias"))
+        if name == "dense1":
+            kernel, bias = kernel / deviation, bias - kernel.sum(0) * mean / deviation
+        layer = torch.nn.Linear(*kernel.shape)
+        layer.weight.data, layer.bias.data = torch.tensor(kernel.T.copy()), torch.tensor(bias)
+        layers += [layer, torch.nn.ReLU()]
+    return torch.nn.Sequential(*layers[:-1])
+
+
+def torch_resnet_2b(_: Any) -> Any:
+    import onnx
+    import torch
+
+    graph = onnx.load(RESNET_2B).graph
+    arrays = {array.name: torch.tensor(onnx.numpy_helper.to_array(array)) for array in graph.initializer}
+    arrays[graph.node[0].input[1]] /= torch.tensor(DEVIATION).reshape(1, 3, 1, 1)
+
+    class Network(torch.nn.Module):
+        mean = np.float32(MEAN)  # taken from the images beforehand
+
+        def __init__(self) -> None:
+            super().__init__()
+            self.weights = torch.nn.ParameterList(arrays.values())
+
+        def forward(self, images: Any) -> Any:
+            values = dict(zip(arrays, self.weights))
+            values[graph.node[0].input[0]] = images
+            for node in graph.node:
+                given = {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
+                operation = {
+                    "Conv": lambda *a, given=given: torch.conv2d(*a, given["strides"], given["pads"][:2]),
+                    "Gemm": torch.nn.functional.linear,
+                    "Flatten": lambda array: array.flatten(1),
+                    "Relu": torch.relu,
+                    "Add": torch.add,
+                }[node.op_type]
+                values[node.output[0]] = operation(*(values[name] for name in node.input))
+            return values[graph.output[0].name]
+
+    return Network()
+
+
+def peer_bounds(network: Any, shape: tuple[int, ...], norm: float) -> Callable[..., Any]:
+    """bounds(image, epsilon, rows) by auto_LiRPA's CROWN. Its patches serve only L∞."""
+    import torch
+    from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
+
+    options = {"conv_mode": "patches" if norm == math.inf else "matrix"}
+    bounded = BoundedModule(network.eval(), torch.zeros(1, shape[2], *shape[:2]), bound_opts=options)
+
+    @torch.no_grad()
+    def bounds(image: np.ndarray, epsilon: float, rows: np.ndarray | None = None) -> Any:
+        centred = (image - getattr(network, "mean", 0)).transpose(2, 0, 1)[None]
+        point = BoundedTensor(torch.tensor(centred).contiguous(), PerturbationLpNorm(epsilon, norm))
+        matrix = None if rows is None else torch.tensor(rows[None])
+        return bounded.compute_bounds((point,), C=matrix, method="CROWN", bound_upper=rows is None)
+
+    return bounds
+
+
+def peer_radius(bounds: Callable[..., Any], image: np.ndarray, label: int, typical: float) -> float:
+    """Bisection to our own tolerance, from a bracket of a factor 4 either side of the typical radius."""
+    rows = np.delete(np.eye(10, dtype=np.float32)[[label]] - np.eye(10, dtype=np.float32), label, 0)
+    low, high = typical / 4, typical * 4
+    while bounds(image, low, rows)[0].min() <= 0 and low > 1e-9:
+        low, high = low / 16, low
+    while high > low * (1 + TOLERANCE):
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if bounds(image, middle, rows)[0].min() > 0 else (low, middle)
+    return low
+
+
+def _radii(
+    work: str, model: Any, data: Any, count: int, norm: float, twin: Callable[[Any], Any]
+) -> Iterator[Row]:
+    images, labels = rightly_classified(model, data, count)
+    work = f"{work}, {count} certified radii"
+    first, warm, certificate = timed(lambda: ja.certify(model, images, labels, norm).radius)
+    yield Row(work, "certify", first, warm, f"mean radius {certificate.mean():.4g}")
+    if HAS_PEER:
+        start, bounds = time.perf_counter(), peer_bounds(twin(model), images.shape[1:], norm)
+        bounds(images[0], certificate.mean().item())
+        setup = time.perf_counter() - start
+        seconds, _, radii = timed(
+            lambda: [peer_radius(bounds, *pair, certificate.mean().item()) for pair in zip(images, labels)], 0
+        )
+        yield Row(
+            work, "auto_LiRPA CROWN", setup + seconds, seconds, f"mean radius {np.mean(radii):.4g}", True
+        )
+
+
+def case_certify_mlp() -> Iterator[Row]:
+    model = ja.load_model("mnist-mlp")
+    yield from _radii("mnist-mlp, L2", model, "digits", 16, 2, torch_mlp)
+    images, labels = rightly_classified(model, "digits", 4)
+    first, warm, radius = timed(lambda: ja.certify(model, images, labels, method="tight").radius, 1)
+    gain = radius.mean() / ja.certify(model, images, labels).radius.mean()
+    yield Row("mnist-mlp, L2, 4 tight radii", "certify", first, warm, f"{gain:.2f} times the default's")
+
+
+def case_certify_resnet_2b() -> Iterator[Row]:
+    data = SHARED / "data/cifar10_test.npz"
+    yield from _radii("resnet_2b, L∞", resnet_2b(), data, 8, math.inf, torch_resnet_2b)
+    yield from _radii("resnet_2b, L2", resnet_2b(), data, 2, 2, torch_resnet_2b)
+
+
+def case_certify_command() -> Iterator[Row]:
+    first, warm, text = timed(lambda: command("jaxattack", "certify", "--limit", 64, "--json"), 1)
+    quality = f"mean radius {json.loads(text)['mean_radius']:.4g}"
+    yield Row("mnist-mlp, L2, 64 certified radii, whole command", "jaxattack certify", first, warm, quality)
+
+
+def compare_bounds() -> None:
+    cifar = SHARED / "data/cifar10_test.npz"
+    for model, data, twin, norm, epsilon in (
+        (ja.load_model("mnist-mlp"), "digits", torch_mlp, 2, 0.3),
+        (ja.load_model("mnist-mlp"), "digits", torch_mlp, math.inf, 0.01),
+        (resnet_2b(), cifar, torch_resnet_2b, math.inf, 2 / 255),
+        (resnet_2b(), cifar, torch_resnet_2b, 2, 0.15),
+    ):
+        images, _ = ja.load_data(data, limit=8)
+        bounds = peer_bounds(twin(model), images.shape[1:], norm)
+        theirs = np.array([[side.numpy()[0] for side in bounds(image, epsilon)] for image in images])
+        lower, upper = jax.device_get(ja.score_bounds(model, images, epsilon, norm, box=False))
+        gains = np.stack([lower - theirs[:, 0], theirs[:, 1] - upper])
+        print(f"{model.name}, L{norm}, ε = {epsilon:.4g}: tighter by {gains.min():.1e} to {gains.max():.1e}")
+
+
+def count_verified() -> None:
+    model, (images, labels) = resnet_2b(), ja.load_data(SHARED / "data/cifar10_test.npz")
+    radius = ja.certify(model, images, labels, math.inf, progress=True).radius
+    for levels in (1, 2):
+        print(f"resnet_2b is verified at {levels}/255 on {np.mean(radius >= levels / 255):.2%}")
+
+
+if __name__ == "__main__":
+    if HAS_PEER:
+        compare_bounds()
+    count_verified()
