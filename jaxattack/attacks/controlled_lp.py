@@ -70,7 +70,7 @@ class ControlledLp(WalkingAttack):
             self.alpha == 0,
             lambda: direction,
             lambda: (
-                direction + self.alpha * dctn(state.image, axes=(0, 1), norm="ortho").ravel()
+                direction + jnp.float32(self.alpha) * dctn(state.image, axes=(0, 1), norm="ortho").ravel()
             ),  # Eq. 16 and 20-22
         )
 

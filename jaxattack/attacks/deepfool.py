@@ -36,9 +36,11 @@ class DeepFool(WalkingAttack):
         )
         pixels = goal.image.ravel()
         untargeted, classes = goal.target == UNTARGETED, len(logits)
-        own = jax.nn.one_hot(jnp.where(untargeted, goal.label, goal.target), classes)
+        own = jax.nn.one_hot(jnp.where(untargeted, goal.label, goal.target), classes, dtype=logits.dtype)
         _, others = lax.top_k(jnp.where(own > 0, -jnp.inf, logits), min(self.candidates, classes - 1))
-        leads = (own[None] - jax.nn.one_hot(others, classes)) * jnp.where(untargeted, 1, -1)
+        leads = (own[None] - jax.nn.one_hot(others, classes, dtype=logits.dtype)) * jnp.where(
+            untargeted, 1, -1
+        )
         margins = (leads * logits[None]).sum(1)
         directions = jax.vmap(lambda lead: unblocked(pixels, state.change, finite(pull_back(-lead)[0])))(
             leads

@@ -1,7 +1,7 @@
 """What the gradient attacks share: losses, one look at the model, and a walk that stops at a success."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from jax.typing import ArrayLike
 from jaxattack.attacks.base import CROSSING, UNTARGETED, Found, Goal, GradientAttack
 from jaxattack.attacks.geometry import Size, onto_grid
 from jaxattack.models.model import Model
+
+State = TypeVar("State")
 
 COARSENESS = 1e-5
 """Rounding grows with the logits, so a closest example goes this share of the largest past `CROSSING`."""
@@ -29,6 +31,11 @@ def look(model: Model, image: Array, loss: Callable[[Array], Array]) -> tuple[Ar
 
 def finite(direction: Array) -> Array:
     return jnp.where(jnp.isfinite(direction), direction, 0)
+
+
+def typed_like(state: State, moved: State) -> State:
+    """`moved` with the types of `state`: with 64-bit JAX, a step's arithmetic widens some of them."""
+    return jax.tree.map(lambda old, new: new.astype(old.dtype), state, moved)
 
 
 def log_odds(goal: Goal, logits: Array) -> Array:
@@ -62,7 +69,7 @@ class Walk(NamedTuple):
 
     def advance(self, won: Array, direction: Array, change: Array, image: Array, most: ArrayLike) -> "Walk":
         """Stay if `won`, else move on; after `most` steps the last move is left for the driver to judge."""
-        return Walk(
+        moved = Walk(
             change,
             jnp.where(won, self.image, image),
             self.steps + 1,
@@ -70,6 +77,7 @@ class Walk(NamedTuple):
             self.had_gradient | jnp.any(direction != 0),
             self.rivals,
         )
+        return typed_like(self, moved)
 
 
 class WalkingAttack(GradientAttack):
@@ -90,7 +98,7 @@ def crossed(goal: Goal, logits: Array, confidence: ArrayLike = 0.0) -> Array:
 
 
 def changed(goal: Goal, change: Array) -> Array:
-    return goal.snap(goal.image + change.reshape(goal.image.shape))
+    return goal.snap(goal.image + jnp.float32(change).reshape(goal.image.shape))
 
 
 def shown(goal: Goal, change: Array, size: Size, level: ArrayLike) -> Array:
@@ -125,7 +133,9 @@ class Rivals(NamedTuple):
         return self._opened(fresh, logits), logits, direction
 
     def _opened(self, fresh: Array, logits: Array) -> "Rivals":
-        current = jnp.where(fresh, jnp.argmax(jnp.where(self.tried, -jnp.inf, logits)), self.current)
+        current = jnp.where(
+            fresh, jnp.int32(jnp.argmax(jnp.where(self.tried, -jnp.inf, logits))), self.current
+        )
         return self._replace(current=current, tried=self.tried | (jnp.arange(len(logits)) == current))
 
     def closed(self, ended: Array, last: Array, score: Array, change: Array) -> "Rivals":
@@ -138,7 +148,7 @@ class Rivals(NamedTuple):
             self.tried,
             best,
             jnp.where(better, score, self.score),
-            jnp.where(better, change, self.change),
+            jnp.where(better, jnp.float32(change), self.change),
         )
 
     def margin(self, goal: Goal, logits: Array) -> Array:

@@ -92,7 +92,7 @@ def onto_grid(image: Array, change: Array, size: Size, level: ArrayLike) -> Arra
     """
 
     def halve(round_: Array, scale: Array) -> Array:
-        larger = scale + 2.0 ** (1 - round_)
+        larger = scale + jnp.float32(2.0 ** (1 - round_))
         return jnp.where(size(nearest_on_grid(image, larger * change)) <= level * (1 + 1e-6), larger, scale)
 
     return nearest_on_grid(image, lax.fori_loop(0, 12, halve, jnp.float32(0)) * change)
@@ -119,7 +119,7 @@ def _solve(value: Size, level: ArrayLike, most: float = 1.0, tolerance: float = 
 
     def refine(search: tuple[Array, ...]) -> tuple[Array, ...]:
         rounds, _, at, before, miss_before, low, high = search
-        miss = value(at) - level
+        miss = jnp.float32(value(at) - level)
         low, high = jnp.where(miss < 0, at, low), jnp.where(miss < 0, high, at)
         done = (jnp.abs(miss) <= tolerance * level) | (high - low <= 2e-7 * high)
         secant = at - miss * (at - before) / jnp.where(miss == miss_before, _TINY, miss - miss_before)
@@ -128,6 +128,6 @@ def _solve(value: Size, level: ArrayLike, most: float = 1.0, tolerance: float = 
         following = jnp.where(trusted, secant, jnp.minimum((low + high) / 2, 8 * at))
         return rounds + 1, done, jnp.where(done, at, following), at, miss, low, high
 
-    zero, none = jnp.float32(0), jnp.asarray(level) <= 0
-    start = jnp.int32(0), none, jnp.where(none, zero, 1), zero, zero - level, zero, zero + most
+    zero, none = jnp.float32(0), jnp.float32(level) <= 0
+    start = jnp.int32(0), none, jnp.where(none, zero, 1), zero, jnp.float32(-level), zero, zero + most
     return lax.while_loop(lambda search: ~search[1] & (search[0] < _MOST_ROUNDS), refine, start)[2]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxattack.attacks.base import CROSSING, Found, Goal, GradientAttack, Limits
-from jaxattack.attacks.descent import COARSENESS, Rivals, changed
+from jaxattack.attacks.descent import COARSENESS, Rivals, changed, typed_like
 from jaxattack.attacks.geometry import DUAL, heading, into_box, nearest_on_grid, onto_plane, unblocked
 from jaxattack.metrics import NORMS, length
 from jaxattack.models.model import Model
@@ -140,7 +140,7 @@ class MinimumNorm(GradientAttack):
         point = into_box(pixels, ray.scale * change)
         if goal.quantize:
             point = jnp.where(steps >= closing_from, nearest_on_grid(pixels, point), point)
-        return _Search(
+        moved = _Search(
             change,
             jnp.where(on_trial, 0, drift),
             point,
@@ -155,6 +155,7 @@ class MinimumNorm(GradientAttack):
             | (distance <= (1 + _MET) * goal.floor),
             state.had_gradient | jnp.any(direction != 0),
         )
+        return typed_like(state, moved)
 
     def finished(self, state: _Search) -> Array:
         return state.done

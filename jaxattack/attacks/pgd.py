@@ -75,5 +75,5 @@ class PGD(BIM):
         noise = draws[1:]
         if self.norm != math.inf:
             noise *= draws[0] / length(noise, self.norm)
-        change = into_box(goal.image.ravel(), self.epsilon * noise)
+        change = into_box(goal.image.ravel(), jnp.float32(self.epsilon) * noise)
         return Walk.start(goal)._replace(change=change, image=self._shown(goal, change))

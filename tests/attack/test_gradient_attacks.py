@@ -199,6 +199,14 @@ def test_targets_are_reached(method):
     assert (reached(run(method, targets=TARGETS)) == TARGETS).all()
 
 
+@pytest.mark.parametrize(
+    "method", [ja.ControlledLp(np.float64(4)), ja.MinimumNorm()], ids=["controlled", "minimum"]
+)
+def test_64_bit_mode_works(method):
+    with jax.enable_x64(True):
+        assert run(method, quantize=True).success.all()
+
+
 def test_a_change_of_under_one_level_a_pixel_survives_the_grid():
     radius = 0.4 * math.sqrt(math.prod(SHAPE)) / 255
     found = distances(run(ja.ControlledLp(radius), quantize=True), 2)
