@@ -29,7 +29,7 @@ STEPS = 50
 NEVER = 1e9  # a confidence that no image reaches: the paper's baselines take all their steps
 HEADER = ("table", "model", "accuracy", "attack", "at", "measure", "ours", "paper", "images")
 BASELINES = {
-    "PGD": functools.partial(ja.PGD, steps=STEPS, confidence=NEVER),
+    "PGD": functools.partial(ja.PGD, steps=STEPS, stride=2.5 / STEPS, confidence=NEVER),
     "BIM": functools.partial(ja.BIM, steps=STEPS, confidence=NEVER),
     "FGSM": ja.FGSM,
 }
@@ -138,7 +138,7 @@ def telling_radii(subject):
     """Table 4 again, at the radii within which 20, 50 and 80% of the images have an example."""
     closest = subject.run("closest", {"closest": ja.MinimumNorm()})["closest"]["l2"]
     radii = [float(f"{radius:.2g}") for radius in np.quantile(closest, [0.2, 0.5, 0.8])]
-    makers = {"FGSM": ja.FGSM, "PGD": ja.PGD, **READINGS}
+    makers = {"FGSM": ja.FGSM, "PGD": functools.partial(ja.PGD, stride=2.5 / STEPS), **READINGS}
     attacks = {(name, radius): make(radius) for name, make in makers.items() for radius in radii}
     for (name, radius), columns in subject.run("telling", attacks).items():
         yield subject.row(4, name, radius, "success", columns)

@@ -15,6 +15,8 @@ from jaxattack.metrics import NORMS, length
 from jaxattack.models.model import Model
 from jaxsweep.pytree import static, traced
 
+_PATH = 2.5  # the least length of all the steps together, in radii: enough to cross the ball
+
 
 class _InBall(WalkingAttack):
     epsilon: float = traced(1.0, low=0)
@@ -63,12 +65,24 @@ class BIM(_InBall):
     confidence: float = traced(0.0, low=0)
 
     def step(self, state: Walk, model: Model, goal: Goal) -> Walk:
-        stride = 2.5 / self.steps if self.stride is None else self.stride
+        stride = self._usual_stride(state.steps) if self.stride is None else self.stride
         return self._descend(state, model, goal, stride, self.steps, self.confidence)
+
+    def _usual_stride(self, taken: Array) -> ArrayLike:
+        return _PATH / self.steps
 
 
 class PGD(BIM):
-    """`BIM` from a random point of the ball."""
+    """`BIM` from a random point of the ball.
+
+    In L2 and L∞ the default stride starts at half of `epsilon` and falls evenly to nothing, so that most
+    images that fall at all do so in the first few steps.
+    """
+
+    def _usual_stride(self, taken: Array) -> ArrayLike:
+        if self.norm == 1:
+            return super()._usual_stride(taken)
+        return jnp.maximum(0.5, 2 * _PATH / (self.steps + 1)) * (1 - taken / self.steps)
 
     def init(self, key: Array, model: Model, goal: Goal) -> Walk:
         draws = jax.random.uniform(key, (goal.image.size + 1,), jnp.float32, -1, 1)

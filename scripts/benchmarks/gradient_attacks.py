@@ -78,7 +78,7 @@ def _fixed_radius(bench, radius):
     foolbox_pgd = foolbox.attacks.L2PGD(rel_stepsize=stride, steps=STEPS)
     ours = {
         "PGD": lambda: bench.ours(ja.PGD(radius, 2, STEPS)),
-        "PGD, no early stop": lambda: bench.ours(ja.PGD(radius, 2, STEPS, confidence=NEVER)),
+        "PGD, the peers' stride, no early stop": lambda: bench.ours(ja.PGD(radius, 2, STEPS, stride, NEVER)),
         "ControlledLp": lambda: bench.ours(ja.ControlledLp(radius, steps=STEPS)),
     }
     peers = {

@@ -17,8 +17,12 @@ class MLP(nn.Module):
     def __init__(self, name):
         super().__init__()
         card, weights = find_card(name), find_weights(name)
-        self.mean, self.deviation = torch.tensor(card.mean), torch.tensor(card.deviation)
+        self.mean, self.deviation = (
+            torch.tensor(each).view(1, -1, 1, 1) for each in (card.mean, card.deviation)
+        )
         hidden = sorted({key.rpartition("/")[0] for key in weights if "/dense" in key})
+        first = weights[f"{hidden[0]}/kernel"].reshape(*card.input_shape, -1)
+        weights[f"{hidden[0]}/kernel"] = first.transpose(2, 0, 1, 3).reshape(-1, first.shape[-1])
         self.layers = nn.ModuleList()
         for path in [*hidden, "params/head/logits"]:
             layer = nn.Linear(*weights[f"{path}/kernel"].shape)
@@ -28,7 +32,7 @@ class MLP(nn.Module):
             self.layers.append(layer)
 
     def forward(self, images):
-        values = ((images.permute(0, 2, 3, 1) - self.mean) / self.deviation).flatten(1)
+        values = ((images - self.mean) / self.deviation).flatten(1)
         for layer in self.layers[:-1]:
             values = layer(values).relu_()
         return self.layers[-1](values)
@@ -54,6 +58,7 @@ class ResNet20(nn.Module):
         self.anchor = nn.Parameter(torch.zeros(1))  # torchattacks finds the device from a parameter
 
     def forward(self, images):
+        images = images.flatten(1).view(images.shape)  # torchattacks needs a contiguous gradient
         maps = ((images - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
         maps = functional.conv2d(maps, *self.convolutions[0], padding=1).relu_()
         for first, second in zip(self.convolutions[1::2], self.convolutions[2::2]):
