@@ -52,6 +52,7 @@ def planted(
         _give_deadlines(draw, task_rows, holders, slack)
 
     system: Row = {"version": 1, "tasks": task_rows, "partitions": partition_rows, "nodes": node_rows}
+    system["units"] = {"time": "ms", "memory": "KiB"}
     levels = [(task_rows, holders, partition_rows), (partition_rows[: len(hosts)], hosts, node_rows)]
     system["separate"] = [
         pair for rows, bins, _ in levels for pair in _pairs(draw, rows, bins, 4, apart=True)

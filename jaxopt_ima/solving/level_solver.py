@@ -20,7 +20,7 @@ from jaxsweep.terminal import progress_bar
 AFTERTHOUGHT = 10.0  # the most seconds, beyond the search, for a proof, and again for an explanation
 _EXACT_SECONDS = 20.0  # nominal ones that `auto` gives the exact method where there is no time limit
 _EXACT_SHARE = 0.7  # of a time limit
-_PASSES = 8  # that the exact method usually needs
+_PASSES = {"tasks": 8, "partitions": 25}  # that the exact method usually needs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,18 +65,14 @@ class LevelSolver:
     used: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def solve(self, level: Level, share: float = 1.0) -> Outcome:
-        """A search takes `share` of the time that the level has left."""
-        left = max(self.time_limit - self.used.get(level.kind, 0.0), self.time_limit / 20)
-        budget, began = self.stop.anew(left).with_grace(), time.monotonic()
-        try:
-            return self._solve(level, budget, share)
-        finally:
-            spent = (
-                left - max(budget.deadline - time.monotonic(), 0)
-                if left < math.inf
-                else time.monotonic() - began
-            )
-            self.used[level.kind] = self.used.get(level.kind, 0.0) + spent
+        """A search takes `share` of the time that the level has left, or of its usual generations."""
+        used = self.used.get(level.kind, 0.0)
+        budget = self.stop.anew(max(self.time_limit - used, self.time_limit / 20)).with_grace()
+        began, deadline = time.monotonic(), budget.deadline
+        outcome = self._solve(level, budget, share)
+        compiling = budget.deadline - deadline if budget.timed else 0.0
+        self.used[level.kind] = used + time.monotonic() - began - compiling
+        return outcome
 
     def afterthought(self) -> Budget:
         return self.stop.anew(min(max(self.time_limit / 2, 1), AFTERTHOUGHT))
@@ -96,17 +92,17 @@ class LevelSolver:
             return self._exact(level, budget)
         if self.name == "auto":
             allowance = _EXACT_SHARE * budget.seconds if budget.timed else _EXACT_SECONDS
-            if work(level) <= min(MOST_WORK, allowance / (_PASSES * SECONDS_PER_PAIR)):
+            if work(level) <= min(MOST_WORK, allowance / (_PASSES[level.kind] * SECONDS_PER_PAIR)):
                 exact = self._exact(
                     level, budget.part(_EXACT_SHARE, work=math.inf if budget.timed else allowance)
                 )
                 if exact.complete or exact.proof or (exact.front and self.stop.interrupt.is_set()):
                     return exact
 
-        part = budget.part(share) if budget.seconds else budget
+        part = budget.part(share)
         deadline = part.deadline
-        found = self.search(level, part)
-        if part is not budget and part.timed:
+        found = self.search(level, part, effort=share)
+        if budget.timed:
             budget.deadline += part.deadline - deadline  # the time that compiling took
         method = "memetic" if self.name == "auto" else self.name
         if front := non_dominated([*exact.front, *found]):

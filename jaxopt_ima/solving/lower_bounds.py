@@ -1,5 +1,8 @@
 """Values that no allocation's objectives can go below."""
 
+import itertools
+import math
+
 import numpy as np
 
 from jaxopt_ima.level import Level, Resource
@@ -54,6 +57,7 @@ def _delay_bound(level: Level) -> int:
     saved = np.zeros((count, count))
     for first, second, delay in level.delays:
         saved[first, second] = saved[second, first] = delay / total
+    links = saved.copy()
     for group in level.separate:
         saved[np.ix_(group, group)] = 0
     most = saved.sum(axis=1)
@@ -63,4 +67,25 @@ def _delay_bound(level: Level) -> int:
         room = (1 - sizes)[:, None] - (np.cumsum(sizes[order], axis=1) - sizes[order])
         taken = np.clip(room / sizes[order], 0, 1)
         most = np.minimum(most, (taken * np.take_along_axis(saved, order, axis=1)).sum(axis=1))
-    return max(int(np.ceil((_ROUNDING - most.sum() / 2) * total)), 0)
+    share = max(
+        1 - most.sum() / 2, *(_spectral_bound(links, resource) for resource in (level.time, level.memory))
+    )
+    return max(math.ceil((share + _ROUNDING - 1) * total), 0)
+
+
+def _spectral_bound(links: np.ndarray, resource: Resource) -> float:
+    """Donath and Hoffman's: half of Σ λₖ·loadₖ, with the eigenvalues of the Laplacian scaled by the demands.
+
+    It is least if the largest nodes are full, and get the smallest eigenvalues.
+    """
+    demands = [row[0] for row in resource.demand]
+    if resource.depends_on_bin or min(demands) * 1000 <= max(demands):  # rounding would matter
+        return 0.0
+    total = sum(demands)
+    filled = [
+        min(load, total) / total for load in itertools.accumulate(sorted(resource.capacity, reverse=True))
+    ]
+    roots = np.sqrt([demand / total for demand in demands])
+    eigenvalues = np.linalg.eigvalsh((np.diag(links.sum(axis=1)) - links) / np.outer(roots, roots))
+    loads = np.diff(filled, prepend=0)[: len(demands)]
+    return float(eigenvalues[: len(loads)] @ loads / 2 - 1e-12 * eigenvalues[-1])

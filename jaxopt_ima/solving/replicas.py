@@ -4,21 +4,25 @@ The partitions that hold replicas of one task must lie on different nodes. So th
 some task allocations, and the task front keeps to the allocations that every node allocation then suits.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
 from jaxopt_ima.checker import Evaluation, evaluate
 from jaxopt_ima.level import Group, Level
 from jaxopt_ima.solving import milp
+from jaxopt_ima.solving.budget import Spent
+from jaxopt_ima.solving.exact import MOST_WORK, exact_front, work
 from jaxopt_ima.solving.level_solver import LevelSolver, Outcome, non_dominated
 from jaxopt_ima.solving.parts import only, pinned, units
 from jaxopt_ima.solving.proofs import Proof, listed
 
 Pattern = frozenset[Group]  # groups of partitions that must be apart
 _TRIES = 3
+_JUDGING_SECONDS = 5.0  # nominal ones
 _WHOLE_MODEL = 2000  # tasks × partitions; past this the MILP places only the replicas
 _NARROWED = "Replicas are held where every point of the other front keeps them on different nodes."
-_UNTIED = "No design was found that also keeps the replicas on different nodes."
+_UNTIED = "This is the whole front of its level, but the replicas tie it to the other, which has none."
 
 
 def solve_tied(solver: LevelSolver, task_level: Level, node_level: Level) -> tuple[Outcome, Outcome]:
@@ -27,20 +31,16 @@ def solve_tied(solver: LevelSolver, task_level: Level, node_level: Level) -> tup
     ]
     tasks = solver.solve(task_level, share=0.5)
     free = failed = None
-    if tasks.front:
-        for anchors in _anchors(tasks, groups):
-            nodes = solver.solve(_apart(node_level, groups, [one.allocation for one in anchors]), share=0.7)
-            if nodes.front:
-                return _narrowed(solver, tasks, nodes, groups, anchors[0]), _judged(
-                    solver, nodes, node_level, free
-                )
-            failed, free = nodes, free or solver.solve(node_level, share=0.3)
-            if not free.front:
-                break
+    for anchors in _anchors(tasks, groups):
+        nodes = solver.solve(_apart(node_level, groups, [one.allocation for one in anchors]), share=0.7)
+        if nodes.front:
+            return _narrowed(solver, tasks, nodes, groups, anchors[0]), _judged(solver, nodes, node_level)
+        failed, free = nodes, free or solver.solve(node_level, share=0.3)
+        if not free.front:
+            break
     free = free or solver.solve(node_level)
-    unproved = dataclasses.replace(tasks, complete=False, note=_UNTIED if tasks.front else tasks.note)
     if not failed or not free.front:
-        return unproved, dataclasses.replace(free, complete=False, note=_UNTIED if free.front else free.note)
+        return _unproved(tasks), _unproved(free)
 
     proof, anchor, witness = _jointly(solver, task_level, node_level, groups)
     if anchor:
@@ -49,8 +49,12 @@ def solve_tied(solver: LevelSolver, task_level: Level, node_level: Level) -> tup
         nodes = Outcome(
             tied, nodes.method, non_dominated([*nodes.front, evaluate(tied, witness)]), nodes.complete
         )
-        return _narrowed(solver, tasks, nodes, groups, anchor), _judged(solver, nodes, node_level, free)
-    return unproved, dataclasses.replace(failed, proof=proof, note="")
+        return _narrowed(solver, tasks, nodes, groups, anchor), _judged(solver, nodes, node_level)
+    return _unproved(tasks), dataclasses.replace(failed, proof=proof, note="")
+
+
+def _unproved(outcome: Outcome) -> Outcome:
+    return dataclasses.replace(outcome, complete=False, note=_UNTIED) if outcome.complete else outcome
 
 
 def _pattern(groups: Sequence[Group], allocation: Sequence[int]) -> Pattern:
@@ -97,10 +101,14 @@ def _narrowed(
     return dataclasses.replace(tasks, front=front, complete=whole, note="" if whole else _NARROWED)
 
 
-def _judged(solver: LevelSolver, nodes: Outcome, level: Level, free: Outcome | None) -> Outcome:
-    """No other placing of the replicas could do better if the front is as good as that without them."""
-    if nodes.complete and (free := free or solver.solve(level)).complete and _same(nodes.front, free.front):
-        return nodes
+def _judged(solver: LevelSolver, nodes: Outcome, level: Level) -> Outcome:
+    """No other placing of the replicas could do better if no allocation without them does."""
+    if nodes.complete and work(level) <= MOST_WORK:
+        budget = solver.stop.anew(solver.time_limit / 2).part(work=_JUDGING_SECONDS)
+        rivals = (evaluate(level, allocation) for allocation in exact_front(level, budget))
+        with contextlib.suppress(Spent):
+            if all(_same(non_dominated([*nodes.front, rival]), nodes.front) for rival in rivals):
+                return nodes
     note = "This front is for the replicas' partitions in the task front; others might allow a better one."
     return dataclasses.replace(nodes, complete=False, note=note)
 

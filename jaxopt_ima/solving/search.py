@@ -36,7 +36,7 @@ def configured(
         return algorithm.replace(**parameters)
     if not isinstance(algorithm, str):
         raise InputError(f"algorithm must be a name or an Algorithm, such as Memetic(), not {algorithm!r}")
-    chosen = _suited(len(level.items), len(level.bins), effort) if algorithm == "memetic" else {}
+    chosen = _suited(level, effort) if algorithm == "memetic" else {}
     if timed:
         chosen["generations"] = _UNLIMITED
     return ALGORITHMS.build(algorithm, {**chosen, **parameters})
@@ -81,10 +81,12 @@ def search(key: Any, level: Level, algorithm: Algorithm, budget: Budget, show: b
     return front.allocations[front.valid] if front.valid.any() else front.allocations[:1]
 
 
-def _suited(items: int, bins: int, effort: float) -> dict[str, int]:
+def _suited(level: Level, effort: float) -> dict[str, int]:
     """`Memetic`'s sizes for a level: about √items / 2 seconds on two cores, from 1 to 15."""
+    items, bins = len(level.items), len(level.bins)
     lanes = 1 << (min(max(2048 // (items + bins), 4), 64).bit_length() - 1)
     generations = min(max(items**0.5 / 2, 1), 15) / seconds_a_generation(lanes, items, bins)
+    generations /= 1 + level.periodic + bool(level.timing and level.together) / 2  # these moves cost more
     # However large the level, each item gets its turn often enough to find a place.
     generations = round(effort * max(generations, 20 * items / MOVES))
     return {"population_size": _ISLANDS * lanes, "generations": generations, "archive_size": 256}

@@ -19,6 +19,7 @@ from jaxopt_ima.solving.proofs import BIN_WORDS, Proof, listed, quick_proof
 Entry = TypeVar("Entry")
 Rule = tuple[str, int]  # its kind, and the index of the group or item
 _MOST_TRIALS = 150
+_READABLE = 30  # items
 _SMALL_WORK = 2e8
 
 
@@ -36,15 +37,17 @@ def impossible(level: Level, budget: Budget) -> bool:
 
 def conflict(level: Level, proof: Proof, budget: Budget) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Items, and rules in words, that have no allocation. Each is dropped if the proof holds without it."""
+    # Dropping a few of the many items that overfill the totals would tell a reader nothing.
+    evident = len(proof.items) > _READABLE and quick_proof(only(level, proof.items)) is not None
+
+    def proved(part: Level) -> bool:
+        return bool(quick_proof(part)) if evident else impossible(part, budget.part(0.2))
+
     items = proof.items
-    if len(items) * len(level.bins) <= milp.MOST_VARIABLES:
-        items = _shrunk(
-            items, lambda kept: bool(kept) and impossible(only(level, kept), budget.part(0.2)), budget
-        )
+    if not evident:
+        items = _shrunk(items, lambda kept: bool(kept) and proved(only(level, kept)), budget)
     part = only(level, items)
-    rules = _shrunk(
-        tuple(_rules(part)), lambda kept: impossible(_with_rules(part, kept), budget.part(0.2)), budget
-    )
+    rules = _shrunk(tuple(_rules(part)), lambda kept: proved(_with_rules(part, kept)), budget)
     return part.items, tuple(_in_words(part, *rule) for rule in rules)
 
 
@@ -131,9 +134,9 @@ def _in_words(level: Level, kind: str, index: int) -> str:
         names = listed([level.items[item] for item in getattr(level, kind)[index]])
         return f"{level.separate_rules[index] if kind == 'separate' else kind}: {names}"
     if kind == "allowed" and level.allowed:
-        bins = listed([name for name, open_ in zip(level.bins, level.allowed[index]) if open_]) or "none"
+        bins = listed([name for name, open_ in zip(level.bins, level.allowed[index]) if open_])
         why = "periods" if any(item == index for item, _ in level.misfits) else "allowed"
-        return f"{why}: {level.items[index]} only in {bins}"
+        return f"{why}: {level.items[index]} " + (f"only in {bins}" if bins else "suits no node's frame")
     if kind == "moves":
         return f"at most {level.max_moves} may move"
     return "the deadlines" if kind == "deadlines" else f"the {BIN_WORDS[level.kind]}' {kind}"

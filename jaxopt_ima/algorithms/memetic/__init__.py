@@ -14,7 +14,7 @@ from jaxopt_ima.algorithms.archive import Archive, empty_archive, offer, to_fron
 from jaxopt_ima.algorithms.base import Algorithm, Front
 from jaxopt_ima.algorithms.draws import Draws, new_seed
 from jaxopt_ima.algorithms.memetic.annealing import MOVES, anneal
-from jaxopt_ima.algorithms.memetic.landscape import Landscape, landscape
+from jaxopt_ima.algorithms.memetic.landscape import landscape
 from jaxopt_ima.algorithms.memetic.lanes import Lanes, settle
 from jaxopt_ima.algorithms.memetic.rounds import (
     Plan,
