@@ -119,7 +119,7 @@ class Tangent:
     def enclose(
         self, middle: Array, radii: Layers, followed: Layers
     ) -> tuple[list[Interval], list[Interval]]:
-        """Each activation's input bounds and errors. `radii` has the input's and the `followed` errors' part."""
+        """Each activation's input bounds and errors. `radii` cover the input and the `followed` errors."""
         middles, rests = {self.network.nodes[0]: middle}, {self.network.nodes[0]: jnp.zeros_like(middle)}
         bounds, errors = list[Interval](), list[Interval]()
         for node in self.network.nodes[1:]:

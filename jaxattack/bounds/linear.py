@@ -55,10 +55,12 @@ class Scale(Linear):
 
     def __init__(self, parent: Node, shape: tuple[int, ...], function: Any, factor: Any = None) -> None:
         self.factor = None if factor is None else jnp.broadcast_to(factor, shape)
-        super().__init__((parent,), shape, function, self._apply, lambda x: abs(self._apply(x)), moves=True)
 
-    def _apply(self, change: Array) -> Array:
-        return change.reshape(self.shape) if self.factor is None else change.reshape(self.shape) * self.factor
+        def times(factor: Array | None) -> Callable[[Array], Array]:
+            return lambda change: change.reshape(shape) if factor is None else change.reshape(shape) * factor
+
+        sizes = None if self.factor is None else abs(self.factor)
+        super().__init__((parent,), shape, function, times(self.factor), times(sizes), moves=True)
 
 
 class Weighted(Linear):

@@ -198,7 +198,7 @@ class Tightener:
     def _spread(
         self, free: Tree, probes: Tree, enclosure: Enclosure, node: Dense, curvature: Array, proved: bool
     ) -> Array:
-        """σ² d, without the inputs that can't change. Unless `proved`, σ is estimated and `probes` advance."""
+        """σ² d, without the inputs that can't change. Unless `proved`, σ is estimated from `probes`."""
         low, high = enclosure.intervals[node.parents[0]]
         moving, key = ~(high - low <= 0).ravel(), self._key("probes", node)
         weights = jnp.exp(0.4 * free.get(self._key("weights", node), jnp.zeros(len(moving))))

@@ -106,13 +106,11 @@ def reached(model, images, epsilons, norm):
 
 IMAGES = np.random.default_rng(1).uniform(-0.3, 1.3, (12, *SHAPE)).clip(0, 1).astype(np.float32)
 CASES = [
-    (convolutions, 2, "tight", "auto"),
+    (convolutions, 2, "crown", "auto"),
     (convolutions, 1, "ibp", "auto"),
     (pools, math.inf, "crown", "auto"),
-    (pools, 2, "crown", "forward"),
     (pieces, math.inf, "crown", "auto"),
     (smooth, 1, "crown", "auto"),
-    (perceptron, 2, "tight", "auto"),
 ]
 
 
@@ -126,7 +124,6 @@ def check_soundness(network, norm, method, inner):
     assert (upper - lower)[0].max() < 1e-4
     if method != "ibp":
         assert (upper - lower)[1].sum() < 3 * (greatest - least)[1].sum()
-    return (upper - lower).sum(1) / (greatest - least + 1e-9).sum(1)
 
 
 @pytest.mark.parametrize(("network", "norm", "method", "inner"), CASES)
@@ -136,7 +133,31 @@ def test_no_point_lies_outside_the_bounds(network, norm, method, inner):
 
 def test_the_forward_method_is_sound_when_its_budget_runs_out(monkeypatch):
     monkeypatch.setattr(forward, "ERROR_WORK", 1e5)
-    check_soundness(perceptron, math.inf, "crown", "forward")
+    check_soundness(lambda w, x: perceptron(w, nn.max_pool(x * w(1, 1, 1, 2), (2, 2))), 2, "crown", "forward")
+
+
+def test_tight_bounds_enclose_a_dense_sample_of_three_pixels():
+    class Network(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.relu(nn.BatchNorm(use_running_average=True)(nn.Conv(4, (1, 2))(x))).reshape(len(x), -1)
+            return nn.Dense(2)(nn.relu(nn.Dense(12)(x) + x))
+
+    rng, network = np.random.default_rng(4), Network()
+    images, epsilons = rng.uniform(-0.2, 1.2, (4, 1, 3, 1)).clip(0, 1), np.array([0.03, 0.1, 0.3, 1])
+    changes = rng.normal(size=(2000, 4, 3))
+    changes *= epsilons[:, None] / np.maximum(np.linalg.norm(changes, axis=2, keepdims=True), 1)
+    points = (images + changes.reshape(-1, *images.shape)).clip(0, 1).reshape(-1, 1, 3, 1)
+    shapes = jax.eval_shape(network.init, jax.random.key(0), points[:1])
+    for _ in range(12):
+        variables = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape).astype(np.float32), shapes)
+        model = ja.Model(
+            network.apply, {**variables, "batch_stats": jax.tree.map(abs, variables["batch_stats"])}
+        )
+        lower, upper = ja.score_bounds(model, images, epsilons, method="tight")
+        scores = np.reshape(model(points), (-1, 4, 2))
+        assert (lower <= scores.min(0)).all() and (scores.max(0) <= upper).all()
+        assert (upper - lower).sum() < 1.5 * np.ptp(scores, axis=0).sum()
 
 
 def textbook_crown(layers, point, epsilon, dual):
