@@ -66,7 +66,7 @@ def solve(
             )
         if name == "exact" and work(levels[index]) > MOST_WORK:
             size = f"{len(level.items)} {level.kind} on {len(level.bins)} {BIN_WORDS[level.kind]}"
-            raise InputError(f"too large for exact: {size}, where about 20 on 10 is the limit; use auto")
+            raise InputError(f"too large for exact: {size}, where about 19 on 10 is the limit; use auto")
     if parameters or not isinstance(algorithm, str):
         from jaxopt_ima.solving.search import configured
 
@@ -131,9 +131,9 @@ def _explained(solver: LevelSolver, outcome: Outcome, frames_fixed: bool) -> tup
         candidates.append(evaluate(level, relaxed))
     # An allocation that these stumble on is not the result of the method that was asked for.
     nearest = min((one for one in candidates if not one.feasible), key=lambda one: one.severity, default=None)
-    closest = nearest and Closest(
-        level.named(nearest.allocation), tuple(v.message for v in nearest.violations)
-    )
+    closest = None
+    if nearest:
+        closest = Closest(level.named(nearest.allocation), tuple(rule.message for rule in nearest.violations))
     if non_dominated(candidates):
         return closest, WhyNot(
             f"{outcome.method} found no allocation in its budget, but there is one; try auto"

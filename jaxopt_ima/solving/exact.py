@@ -36,7 +36,7 @@ def work(level: Level) -> float:
     if free > MOST_UNITS:
         return float("inf")
     limit, bins = move_limit(level) or 0, len(level.bins)
-    width = {np.int16: 1, np.int32: 1, np.int64: 2, object: 200}[_cost_type(level)]
+    width = 200 if _cost_type(level) is object else 1 + (_cost_type(level) is np.int64)
     merges = max(bins - 2, 0) * (3.0**free + 1e5) * width * (limit + 1) * (limit + 2) / 2
     return merges + 2.0**free * (300 * bins * (limit + 1) + 100 * (len(level.items) - free))
 
@@ -129,7 +129,7 @@ def _merge(first: np.ndarray, second: np.ndarray, out: np.ndarray, never: int, b
     high = bits - low
     first, second, out = (table.reshape(2**high, 2**low) for table in (first, second, out))
     left, right = _disjoint_pairs(low)
-    possible = (first < never).any(axis=0)[left] & (second < never).any(axis=0)[right]
+    possible = (first.min(axis=0)[left] < never) & (second.min(axis=0)[right] < never)
     left, right = left[possible], right[possible]
     subsets = np.flatnonzero((second < never).any(axis=1)).tolist()
     pairs = sum(2 ** (high - subset.bit_count()) for subset in subsets) + 10 * 2**high

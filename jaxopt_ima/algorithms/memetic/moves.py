@@ -40,7 +40,7 @@ def move(
     index, own = jnp.arange(len(land.leader))[None], traits(land, unit)
     acts = effect(land, unit, own)
     # For each candidate: what changes in the unit's bin, and in the candidate's.
-    near = row(table.pairs, table_row(land, here.place)) - pick(lanes.felt, unit) - acts.pairs
+    nearby = row(table.pairs, table_row(land, here.place)) - pick(lanes.felt, unit) - acts.pairs
     far = _less(column(table.pairs, table_row(land, bins.place), unit), lanes.felt + acts.pairs)
 
     def swapped(
@@ -70,12 +70,12 @@ def move(
     possible = (bins.place != here.place) & (land.leader[None] == index)
     if land.allowed is not None:
         possible &= row(land.allowed, here.place) & cell(land.allowed, bins.place, unit)
-    energy = swapped(bins, index, traits(land), jnp.unstack(near, axis=1), far)[3]
+    energy = swapped(bins, index, traits(land), jnp.unstack(nearby, axis=1), far)[3]
     energy += _lateness_guess(land, table, unit, own, here, bins, acts)
     gain, other = highest(jnp.where(possible, noise - energy, -NEVER))
 
     there = unpacked(pick(lanes.sheet, other))
-    others, near = traits(land, other), jnp.unstack(pick(near, other), axis=1)
+    others, near = traits(land, other), jnp.unstack(pick(nearby, other), axis=1)
     far = _less(column(table.pairs, table_row(land, there.place), unit), pick(lanes.felt + acts.pairs, other))
     new_here, new_there, away, energy = swapped(there, other, others, near, far)
     leaves = (land.leader[None] == other) & (index < land.problem.items)
@@ -129,7 +129,7 @@ def _lateness_guess(
     land: Landscape, table: Effect, unit: Array, own: Traits, here: Bins, bins: Bins, acts: Effect
 ) -> Array:
     """Each swap's penalty for lateness, judged by the two that move and by each bin's tightest task."""
-    if land.limit is None or table.wait is None:
+    if land.limit is None or table.wait is None or acts.wait is None:
         return jnp.float32(0)
     index, others = jnp.arange(len(land.leader))[None], traits(land)
 

@@ -27,7 +27,7 @@ class Plan(NamedTuple):
 
 def blind_targets(land: Landscape, spread: Array) -> Array:
     """From about what perfect balance would give up to no limit, for `spread` from 0 to 1."""
-    even = 0
+    even = jnp.float32(0)
     for need in (land.time, land.memory):
         sizes = 1 / jnp.maximum(need.rate, 1e-30)
         relative = (sizes / sizes.max() * 2**19).astype(jnp.int32).sum() / 2**19
