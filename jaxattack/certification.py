@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxattack.bounds.classifier import check, classifier_of
+from jaxattack.bounds.classifier import checked, classifier_of
 from jaxattack.bounds.plan import Options, Plan, make_plan
 from jaxattack.bounds.propagation import in_full_precision, is_traced
 from jaxattack.bounds.radius import STATUSES, Proof, prove
 from jaxattack.bounds.regions import Interval, Region
 from jaxattack.bounds.scores import bound_scores
 from jaxattack.inputs import as_images, as_labels, as_pixels
-from jaxattack.models.model import Model
+from jaxattack.models.model import BlackBox, Model
 from jaxattack.scoring import ModelScorer, scorer_for
 from jaxsweep.devices import round_up, working_bytes
 from jaxsweep.errors import InputError
@@ -49,7 +49,7 @@ class Certificate:
 
 
 def certify(
-    model: Model,
+    model: Model | BlackBox,
     images: Any,
     labels: Any,
     norm: float = 2,
@@ -68,7 +68,7 @@ def certify(
     limits the working arrays, in bytes. With `interruptible`, Ctrl-C returns what is done so far.
     A new model function, image shape or option compiles again.
     """
-    check(model, norm)
+    model = checked(model, norm)
     options = Options(method, inner, memory)
     images = as_images(images, model.input_shape)
     scorer = scorer_for(model, images.shape[1:], batch_size)
@@ -188,7 +188,7 @@ def score_bounds(
     With `logits` they are bounds on what goes into a final softmax or sigmoid. They can be differentiated,
     in reverse mode, with respect to the images, `epsilon` and the model's parameters.
     """
-    check(model, norm)
+    model = checked(model, norm)
     images = as_pixels(images) if is_traced(images) else as_images(images, model.input_shape)
     if np.shape(epsilon) not in ((), (len(images),)):
         raise InputError(

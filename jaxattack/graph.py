@@ -139,7 +139,7 @@ def _flatten(function: Callable[[Any], Any], argument: Any, inlined: frozenset[s
 
     # A new lambda each time: JAX caches traces by function, and the function may have captured tracers.
     closed = jax.make_jaxpr(lambda array: function(array))(argument)
-    start = Value(closed.in_avals[0].shape, closed.in_avals[0].dtype, varies=True)
+    start = Value(argument.shape, jax.numpy.result_type(argument), varies=True)
     outputs = walk(closed, [start])
     if len(outputs) != 1:
         raise InputError(f"the function must return one array, such as its scores, not {len(outputs)}")

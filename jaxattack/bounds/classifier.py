@@ -11,7 +11,7 @@ from jax import Array
 from jaxattack.bounds.network import Network, build
 from jaxattack.graph import find_logits, trace
 from jaxattack.metrics import NORMS
-from jaxattack.models.model import Model, as_scores
+from jaxattack.models.model import BlackBox, Model, as_scores
 from jaxsweep.errors import InputError
 
 
@@ -46,10 +46,11 @@ def classifier_of(model: Model, shape: tuple[int, ...]) -> Classifier:
     return Classifier(build(graph, logits), head, 0.5 if model.probabilities and not head else 0.0)
 
 
-def check(model: object, norm: float) -> None:
+def checked(model: Model | BlackBox, norm: float) -> Model:
     if not isinstance(model, Model):
         raise InputError(f"bounds need a Model, whose operations they can read, not a {type(model).__name__}")
     if isinstance(norm, jax.core.Tracer):
         raise InputError("norm picks the code, so it can't be traced: make it static")
     if norm not in NORMS:
         raise InputError(f"norm must be 1, 2 or {math.inf}, not {norm!r}")
+    return model

@@ -21,7 +21,7 @@ _MOVES = {"transpose", "reshape", "slice", "dynamic_slice", "rev", "pad", "split
 # Each entry of the result is a sum of entries of the operands, and of constants.
 _SUMS = _MOVES | {
     *("add", "add_any", "broadcast_in_dim", "concatenate", "stack", "tile", "gather", "select_n"),
-    *("reduce_sum", "reduce_window_sum", "dynamic_update_slice", "scatter-add"),
+    *("reduce_sum", "reduce_window_sum", "dynamic_update_slice", "scatter", "scatter-add"),
 }
 
 
@@ -67,6 +67,7 @@ class Weighted(Linear):
     """A layer with `weights` whose last axis is the outputs'."""
 
     def __init__(self, parent: Node, shape: tuple[int, ...], weights: Array) -> None:
+        weights = lax.optimization_barrier(weights)  # or XLA would fold captured weights, very slowly
         self.weights, sizes = weights, abs(weights)
         self._squares = weights**2
 
@@ -95,7 +96,7 @@ class Dense(Weighted):
 
     def __init__(self, parent: Node, shape: tuple[int, ...], weights: Array) -> None:
         super().__init__(parent, shape, weights)
-        self.rows = weights.T
+        self.rows = self.weights.T
 
     def product(self, array: Array, weights: Array) -> Array:
         return (array.ravel() @ weights).reshape(self.shape)
@@ -113,10 +114,8 @@ class Convolution(Weighted):
     def __init__(self, parent: Node, shape: tuple[int, ...], kernel: Array, params: dict[str, Any]) -> None:
         given, taps, made = params["dimension_numbers"]  # each lists the batch, the features, then space
         self.given, self.made = ((axes[0], *axes[2:], axes[1]) for axes in (given, made))
-        self.geometry = Geometry(
-            *(params[key] for key in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")),
-            params["feature_group_count"],
-        )
+        keys = "window_strides", "padding", "lhs_dilation", "rhs_dilation", "feature_group_count"
+        self.geometry = Geometry._make(params[key] for key in keys)
         self.area = parent.shape[given[2]], parent.shape[given[3]]
         super().__init__(parent, shape, kernel.transpose(*taps[2:], taps[1], taps[0]))
 

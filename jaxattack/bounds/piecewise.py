@@ -41,7 +41,7 @@ def bends(operation: Operation) -> bool:
 
 def common_source(value: Value, order: dict[Value, int]) -> tuple[Value, list[Operation]] | None:
     """The one array of which `value` is a function entry by entry, and the operations between them."""
-    frontier, operations, found = {value}, [], None
+    frontier, operations, found = {value}, list[Operation](), None
     while True:
         latest = max(frontier, key=order.__getitem__)
         operation = latest.source

@@ -46,7 +46,7 @@ class Problem:
 
     @classmethod
     def at(cls, network: Network, plan: Plan, point: Array, norm: float) -> "Problem":
-        gains, spreads = {network.nodes[0]: jnp.ones(point.shape)}, {}
+        gains, spreads = {network.nodes[0]: jnp.ones(point.shape)}, Values()
         for node in network.nodes[1:] if norm < math.inf else ():
             if isinstance(node, Linear) and node.parents[0] in gains:
                 if node.moves:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxattack.bounds import tight
-from jaxattack.bounds.classifier import Classifier, check, classifier_of
+from jaxattack.bounds.classifier import Classifier, checked, classifier_of
 from jaxattack.bounds.forward import Ladder
 from jaxattack.bounds.plan import Options, Plan, make_plan
 from jaxattack.bounds.propagation import Enclosure, Known, Problem, in_full_precision, rounding
@@ -61,7 +61,7 @@ def certify_one(
 
     The model's parameters, the image and the label are traced. The radius has no gradient.
     """
-    check(model, norm)
+    model = checked(model, norm)
     if jnp.ndim(image) != 3 or jnp.ndim(label):
         came = f"{jnp.shape(image)} and {jnp.shape(label)}"
         raise InputError(f"certify_one takes one image (H, W, C) and one label, not shapes {came}")
@@ -158,12 +158,10 @@ def _tightened(margins: Margins, proved: Array, linear: Array, limit: Array) -> 
     (radius, tunings), _ = jax.lax.scan(tune, (first, tunings), length=ROUNDS)
     ceiling = jnp.minimum(1.02 * radius, limit)
     region, enclosure = margins.enclose(ceiling, None)
-    frozen = jax.lax.map(lambda pair: tightener.freeze(*pair, region, enclosure), (tunings, rows))
+    frozen = tightener.freeze(tunings, rows, region, enclosure)
 
     def tighten(falls: Array, region: Region, enclosure: Enclosure) -> Array:
-        return falls.at[closest].min(
-            jax.vmap(lambda *pair: tightener.fall(*pair, region, enclosure))(frozen, rows)
-        )
+        return falls.at[closest].min(tightener.falls(frozen, rows, region, enclosure))
 
     shares = functools.partial(margins.shares, tighten=tighten)
     guess = jnp.where(proved > 0, radius, 0)

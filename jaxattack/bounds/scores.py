@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxattack.bounds.classifier import Classifier, check, classifier_of
+from jaxattack.bounds.classifier import Classifier, checked, classifier_of
 from jaxattack.bounds.network import Network
 from jaxattack.bounds.plan import Options, Plan, make_plan
 from jaxattack.bounds.propagation import Problem, in_full_precision, rounding
@@ -66,7 +66,7 @@ def bound_gap(
 
     With a `target` other than -1, the lead is that of the best other class over the target.
     """
-    check(model, norm)
+    model = checked(model, norm)
     return _bound_gap(model, image, label, target, epsilon, norm)
 
 

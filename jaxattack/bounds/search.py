@@ -27,7 +27,7 @@ class Search(NamedTuple):
     latest: Point
     trial: Array  # the radius to try next
     stride: Array  # the length of the step to the latest point
-    count: Array
+    tried: Array
     done: Array
     carried: Any
 
@@ -48,7 +48,7 @@ def largest_radius(
     top, bottom = jnp.log(limit), jnp.log(SMALLEST)
 
     def step(state: Search) -> Search:
-        radius, first = state.trial, state.count == 0
+        radius, first = state.trial, state.tried == 0
         shares, carried = shares_at(jnp.minimum(jnp.exp(radius), limit), state.carried)
         holds = jnp.all(shares < 1)
         proved, failed = jnp.where(holds, radius, state.proved), jnp.where(holds, state.failed, radius)
@@ -63,14 +63,14 @@ def largest_radius(
         )
         close = holds & ~first & (moved < 0.2) & (distance < 0.6 * TOLERANCE)
         done = close | (failed - proved <= 0.99 * TOLERANCE) | (proved >= top) | (failed <= bottom)
-        stride, count = jnp.where(state.count > 1, moved, jnp.inf), state.count + 1
+        stride, count = jnp.where(state.tried > 1, moved, jnp.inf), state.tried + 1
         trial = jnp.clip(trial, bottom, top)
         return Search(proved, failed, point, trial, stride, count, done | (count >= MOST_BOUNDS), carried)
 
     never, trial = jnp.full_like(top, jnp.inf), jnp.minimum(jnp.log(guess), top)
     start = Search(-never, never, Point(trial, linear), trial, never, jnp.int32(0), ~(guess > 0), carried)
     end = lax.while_loop(lambda state: ~state.done, step, start)
-    return jnp.minimum(jnp.exp(end.proved), limit), end.count
+    return jnp.minimum(jnp.exp(end.proved), limit), end.tried
 
 
 def _to_root(before: Point, now: Point, linear: Array, first: Array) -> Array:

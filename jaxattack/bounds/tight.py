@@ -106,30 +106,37 @@ class Tightener:
         state, values = lax.scan(step, state, length=steps)
         return state, values[-1]
 
-    def freeze(self, state: Tuning, row: Array, region: Region, enclosure: Enclosure) -> Tree:
-        """Multipliers with proved spectral norms. They hold in this region and in any smaller one."""
-        frozen = Tree()
+    def freeze(self, states: Tuning, rows: Array, region: Region, enclosure: Enclosure) -> Tree:
+        """Each row's multipliers, with proved spectral norms. They hold in this region and any smaller."""
 
-        def choose(node: Activation, terms: Terms) -> Terms:
-            slope, curvature = self._choose(state.free, enclosure, node, terms)
-            frozen[self._key("slope", node)], frozen[self._key("lambda", node)] = slope, curvature
-            return slope, curvature
+        def one(state: Tuning, row: Array) -> Tree:
+            frozen = Tree()
 
-        def spread(node: Dense, curvature: Array) -> Array:
-            found = self._spread(state.free, dict(state.probes), enclosure, node, curvature, proved=True)
-            return frozen.setdefault(self._key("weights", node), found)
+            def choose(node: Activation, terms: Terms) -> Terms:
+                slope, curvature = self._choose(state.free, enclosure, node, terms)
+                frozen[self._key("slope", node)], frozen[self._key("lambda", node)] = slope, curvature
+                return slope, curvature
 
-        self._fall(row, region, enclosure, choose, spread)
-        return frozen
+            def spread(node: Dense, curvature: Array) -> Array:
+                found = self._spread(state.free, state.probes, enclosure, node, curvature, proved=True)
+                return frozen.setdefault(self._key("weights", node), found)
 
-    def fall(self, frozen: Tree, row: Array, region: Region, enclosure: Enclosure) -> Array:
-        """A proved bound on how far the row can fall; infinite if there is none."""
+            self._fall(row, region, enclosure, choose, spread)
+            return frozen
 
-        def choose(node: Activation, _: Terms) -> Terms:
-            return frozen[self._key("slope", node)], frozen[self._key("lambda", node)]
+        return lax.map(lambda pair: one(*pair), (states, rows))
 
-        fall = self._fall(row, region, enclosure, choose, lambda node, _: frozen[self._key("weights", node)])
-        return jnp.where(jnp.isfinite(fall), jnp.maximum(fall, 0), jnp.inf)
+    def falls(self, frozen: Tree, rows: Array, region: Region, enclosure: Enclosure) -> Array:
+        """Proved bounds on how far the rows can fall; infinite where there is none."""
+
+        def one(own: Tree, row: Array) -> Array:
+            def choose(node: Activation, _: Terms) -> Terms:
+                return own[self._key("slope", node)], own[self._key("lambda", node)]
+
+            return self._fall(row, region, enclosure, choose, lambda node, _: own[self._key("weights", node)])
+
+        falls = lax.map(lambda pair: one(*pair), (frozen, rows), batch_size=ROWS)
+        return jnp.where(jnp.isfinite(falls), jnp.maximum(falls, 0), jnp.inf)
 
     def _fall(
         self, row: Array, region: Region, enclosure: Enclosure, choose: Callable, spread: Callable
@@ -255,17 +262,14 @@ def _after_convolution(node: Node, through: bool = False) -> bool:
 
 def tight_falls(problem: Problem, rows: Array, region: Region, enclosure: Enclosure) -> Array:
     """How far each row can fall. Gradients treat the multipliers as constants."""
-    still = dataclasses.replace(problem, centre={n: lax.stop_gradient(v) for n, v in problem.centre.items()})
-    fixed = Enclosure(
-        *({node: lax.stop_gradient(part) for node, part in table.items()} for table in enclosure)
-    )
-    tightener = Tightener.of(still, region.norm)
-    given = lax.stop_gradient(region), fixed
+
+    def still(table: dict[Node, Any]) -> dict[Node, Any]:
+        return {node: lax.stop_gradient(entry) for node, entry in table.items()}
+
+    tightener = Tightener.of(dataclasses.replace(problem, centre=still(problem.centre)), region.norm)
+    fixed = lax.stop_gradient(region), Enclosure(still(enclosure.intervals), still(enclosure.lines))
     states = lax.map(
-        lambda row: tightener.tune(tightener.start(), row, *given, STEPS)[0], rows, batch_size=ROWS
+        lambda row: tightener.tune(tightener.start(), row, *fixed, STEPS)[0], rows, batch_size=ROWS
     )
-    frozen = lax.map(lambda pair: tightener.freeze(*lax.stop_gradient(pair), *given), (states, rows))
-    fall = functools.partial(
-        dataclasses.replace(tightener, problem=problem).fall, region=region, enclosure=enclosure
-    )
-    return lax.map(lambda pair: fall(*pair), (lax.stop_gradient(frozen), rows), batch_size=ROWS)
+    frozen = lax.stop_gradient(tightener.freeze(lax.stop_gradient(states), rows, *fixed))
+    return dataclasses.replace(tightener, problem=problem).falls(frozen, rows, region, enclosure)

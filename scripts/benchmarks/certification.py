@@ -102,9 +102,14 @@ def peer_bounds(network: Any, shape: tuple[int, ...], norm: float) -> Callable[.
     return bounds
 
 
+def margins(label: int) -> np.ndarray:
+    identity = np.eye(10, dtype=np.float32)
+    return np.delete(identity[[label]] - identity, label, 0)
+
+
 def peer_radius(bounds: Callable[..., Any], image: np.ndarray, label: int, typical: float) -> float:
     """Bisection to our own tolerance, from a bracket of a factor 4 either side of the typical radius."""
-    rows = np.delete(np.eye(10, dtype=np.float32)[[label]] - np.eye(10, dtype=np.float32), label, 0)
+    rows = margins(label)
     low, high = typical / 4, typical * 4
     while bounds(image, low, rows)[0].min() <= 0 and low > 1e-9:
         low, high = low / 16, low
@@ -171,10 +176,20 @@ def compare_bounds() -> None:
 
 
 def count_verified() -> None:
+    """One bound an image and radius, where `certify` would take four."""
     model, (images, labels) = resnet_2b(), ja.load_data(SHARED / "data/cifar10_test.npz")
-    radius = ja.certify(model, images, labels, math.inf, progress=True).radius
-    for levels in (1, 2):
-        print(f"resnet_2b is verified at {levels}/255 on {np.mean(radius >= levels / 255):.2%}")
+
+    @jax.jit
+    def verified(model: Any, image: Any, rows: Any, epsilon: float) -> Any:
+        box = (image[None] - epsilon).clip(0), (image[None] + epsilon).clip(max=1)
+        return (ja.output_bounds(model, *box, rows)[0] > 0).all()
+
+    left = [index for index, image in enumerate(images) if model(image[None]).argmax() == labels[index]]
+    model, count = jax.device_put(model), 0
+    for levels in (2, 1):  # what holds within 2/255 holds within 1/255
+        failed = [i for i in left if not verified(model, images[i], margins(labels[i]), levels / 255)]
+        left, count = failed, count + len(left) - len(failed)
+        print(f"resnet_2b is verified at {levels}/255 on {count / len(images):.2%}", flush=True)
 
 
 if __name__ == "__main__":
