@@ -139,9 +139,7 @@ def _certify(
     found.bound_method = "crown-ibp" if method == "crown" and certificate.inner == "interval" else method
     for status, message in certificate.messages.items():
         if status not in ("certified", "misclassified"):
-            found.missing.append(
-                f"{np.sum(certificate.status == status)} images have no certificate: {message}."
-            )
+            found.missing.append(f"Bounds on {np.sum(certificate.status == status)} images: {message}")
 
 
 def _enter(found: Bracket, rows: np.ndarray, result: AttackResult, images: np.ndarray) -> None:

@@ -13,8 +13,8 @@ _C1, _C2 = 0.01**2, 0.03**2
 
 
 def length(change: Array, norm: float) -> Array:
-    """The Lp norm of a whole array; `norm` is 0 (the entries that aren't zero), 1, 2 or `math.inf`."""
-    return jnp.linalg.vector_norm(change, ord=norm)
+    """The Lp norm of a whole array; `norm` is 1, 2 or `math.inf`."""
+    return jnp.linalg.vector_norm(change, ord=norm)  # type: ignore[arg-type]
 
 
 def norm_name(norm: float) -> str:

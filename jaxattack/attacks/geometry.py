@@ -44,7 +44,7 @@ def heading(direction: Array, norm: float) -> Array:
 def into_ball(image: Array, change: Array, norm: float, radius: ArrayLike) -> Array:
     """The nearest change that lies in both the ball and the box."""
     if norm == math.inf:
-        return into_box(image, jnp.clip(change, -radius, radius))
+        return into_box(image, jnp.clip(change, jnp.negative(radius), radius))
     path = _shrinking(image, change, norm)
     near = path(_solve(lambda share: length(path(share), norm), radius, tolerance=_ROUGH))
     return near * jnp.minimum(radius / jnp.maximum(length(near, norm), _TINY), 1)
@@ -129,5 +129,6 @@ def _solve(value: Size, level: ArrayLike, most: float = 1.0, tolerance: float = 
         return rounds + 1, done, jnp.where(done, at, following), at, miss, low, high
 
     zero, none = jnp.float32(0), jnp.float32(level) <= 0
-    start = jnp.int32(0), none, jnp.where(none, zero, 1), zero, jnp.float32(-level), zero, zero + most
+    start: tuple[Array, ...]
+    start = jnp.int32(0), none, jnp.where(none, zero, 1), zero, -jnp.float32(level), zero, zero + most
     return lax.while_loop(lambda search: ~search[1] & (search[0] < _MOST_ROUNDS), refine, start)[2]
