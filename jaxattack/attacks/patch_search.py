@@ -1,7 +1,8 @@
 """PatchSearch: one patch anywhere, found by scouting and refined along a surrogate's slope.
 
 A patch's gain is the fall of the margin that it causes. Each generation mixes scouts, which try textures
-and the best contents so far at promising places, with variations of the archive's most promising patch.
+and the best contents so far at promising places, with variations of one patch. A patch and
+its descendants are a line; the best of each line is its leader, and the most promising leader is varied.
 The constants were chosen on CIFAR-10's last 1,000 test images, with a ResNet-20 and a LeNet.
 """
 
@@ -17,25 +18,28 @@ from jaxattack.attacks import scouting
 from jaxattack.attacks.base import Goal
 from jaxattack.attacks.patches import PatchAttack, cut, paste, stretch, unit
 from jaxattack.attacks.sampling import RESERVED, to_index, to_normal, uniforms
-from jaxattack.attacks.surrogate import Patches, blank, slope
+from jaxattack.attacks.surrogate import Patches, blank, resemblance, slope
 from jaxsweep.pytree import traced
 
 GENERATION = 8
-ARCHIVE = 96
-ELITE = 12  # scouts copy the contents of this many best patches
+LINES = 24
+RECENT = 20 * GENERATION  # patches that the surrogate can draw on
+ELITE = 12  # scouts copy the contents of this many best leaders
 KIND_ENTRANTS, PLACE_ENTRANTS = 8, 16
 OPENING = 35  # queries after which the scouts' share has fallen half way
-REFINEMENT = 150  # queries that bring a patch near its best
-TEXTURED = 0.5  # the share of scouts that try a new texture
-MOVED, RETEXTURED = 0.18, 0.15  # the shares of variations that move the parent, and that mostly replace it
+REFINEMENT = 200  # queries that bring a patch near its best
+TEXTURED = 0.7  # the share of scouts that try a new texture
+MOVED, RETEXTURED = 0.15, 0.1  # the shares of variations that move the parent, and that mostly replace it
 
 
 class State(NamedTuple):
     key: Array
     spent: Array
     survey: scouting.Survey
-    effort: Array  # for each place of a corner, the variations tried near it
-    archive: Patches
+    leaders: Patches
+    effort: Array  # for each leader, the variations tried in its line
+    parent: Array  # the leader that was varied last
+    recent: Patches  # a ring
     tried: Patches  # the last generation
     scouts: Array  # which of them were scouts
     kinds: Array  # their kind of texture, or -1
@@ -60,16 +64,16 @@ class PatchSearch(PatchAttack):
     Each new `patch` compiles again; the other parameters can be swept under `vmap`.
     """
 
-    exploration: float = traced(0.22, low=0, high=1)  # the scouts' share once the opening is over
-    step_size: float = traced(0.4, above=0)  # a variation's first distance, as a share of `epsilon`
+    exploration: float = traced(0.33, low=0, high=1)  # the scouts' share once the opening is over
+    step_size: float = traced(0.5, above=0)  # a variation's first distance, as a share of `epsilon`
 
     def init(self, key: Array, goal: Goal) -> State:
         block = self.block(goal)
         places = goal.image.shape[0] - block[0] + 1, goal.image.shape[1] - block[1] + 1
-        survey, effort = scouting.new_survey(places), jnp.zeros(places, jnp.float32)
-        archive, tried = blank(ARCHIVE, math.prod(block)), blank(GENERATION, math.prod(block))
+        survey, effort = scouting.new_survey(places), jnp.zeros(LINES, jnp.float32)
+        leaders, recent, tried = (blank(count, math.prod(block)) for count in (LINES, RECENT, GENERATION))
         scouts, kinds = jnp.zeros(GENERATION, bool), jnp.zeros(GENERATION, jnp.int32)
-        return State(key, jnp.int32(0), survey, effort, archive, tried, scouts, kinds)
+        return State(key, jnp.int32(0), survey, leaders, effort, jnp.int32(0), recent, tried, scouts, kinds)
 
     def ask(self, state: State, goal: Goal) -> tuple[Array, State]:
         key, draws = self._draw(state, goal)
@@ -78,10 +82,12 @@ class PatchSearch(PatchAttack):
         share *= jnp.minimum(left / (0.3 * self.queries), 1)  # a late find could not be refined
         scouts, textured = first | (draws.role < share), first | (draws.move < TEXTURED)
 
-        elite = jax.lax.top_k(state.archive.gains, ELITE)[1]
+        elite = jax.lax.top_k(state.leaders.gains, ELITE)[1]
         donors = elite[to_index(draws.amount[:, 0] ** 2, jnp.clip(state.spent, 1, ELITE))]
-        probes = jnp.where(textured, draws.textures + 0.2 * draws.noise, state.archive.contents[donors])
-        corners, variations = self._vary(state, draws, left, goal)
+        probes = jnp.where(textured, draws.textures + 0.2 * draws.noise, state.leaders.contents[donors])
+        parent = _promise(state.leaders.gains, state.effort, state.spent, left).argmax()
+        state = state._replace(parent=parent.astype(jnp.int32))
+        corners, variations = self._vary(state, draws, goal)
 
         corners = jnp.where(scouts, draws.corners, corners)
         clean = cut(goal.image, corners, self.block(goal))
@@ -95,15 +101,17 @@ class PatchSearch(PatchAttack):
 
     def tell(self, state: State, margins: Array, goal: Goal) -> State:
         tried, reach = state.tried._replace(gains=goal.clean_margin - margins), self.side(goal) / 2
-        effort = state.effort + scouting.blots(tried.corners, ~state.scouts, reach, state.effort.shape)
-        weakest = jax.lax.top_k(-_promise(state.archive, effort, REFINEMENT), GENERATION)[1]
+        place = state.spent % RECENT
+        recent = (jax.lax.dynamic_update_slice_in_dim(*pair, place, 0) for pair in zip(state.recent, tried))
+        leaders, effort = _promote(state, tried, reach)
         return state._replace(
             spent=state.spent + GENERATION,
             survey=scouting.record(
                 state.survey, tried.corners, state.kinds, tried.gains, state.scouts, reach
             ),
+            leaders=leaders,
             effort=effort,
-            archive=Patches(*(old.at[weakest].set(new) for old, new in zip(state.archive, tried))),
+            recent=Patches(*recent),
         )
 
     def _draw(self, state: State, goal: Goal) -> tuple[Array, Draws]:
@@ -118,22 +126,37 @@ class PatchSearch(PatchAttack):
         textures = unit(scouting.textures(kinds, waves, block))
         return key, Draws(role, move, amount, hops, corners, kinds, textures, unit(to_normal(noise)))
 
-    def _vary(self, state: State, draws: Draws, left: Array, goal: Goal) -> tuple[Array, Array]:
-        """Corners (n, 2) and directions (n, d) near those of the most promising patch."""
-        parent = state.archive.take(_promise(state.archive, state.effort, left).argmax(keepdims=True))
-        effort = state.effort[parent.corners[0, 0], parent.corners[0, 1]]
-        distance = self.step_size * (0.25 + 0.75 / (1 + effort / 64))
-        uphill = (0.3 + 1.4 * draws.amount) * slope(state.archive, parent, self.side(goal) / 2)
+    def _vary(self, state: State, draws: Draws, goal: Goal) -> tuple[Array, Array]:
+        """Corners (n, 2) and directions (n, d) near the parent's."""
+        parent = state.leaders.take(state.parent[None])
+        distance = self.step_size * (0.25 + 0.75 / (1 + state.effort[state.parent] / 32))
+        uphill = (0.3 + 1.4 * draws.amount) * slope(state.recent, parent, self.side(goal) / 2)
         # The part off the slope is what the next fit learns from.
         stepped = parent.contents + distance * (uphill + unit(draws.noise + 0.7 * draws.textures))
         moved, retextured = draws.move < MOVED, draws.move > 1 - RETEXTURED
         directions = jnp.where(retextured, draws.textures + 0.6 * parent.contents, stepped)
-        corners = jnp.clip(parent.corners + moved * draws.hops, 0, jnp.array([state.effort.shape]) - 1)
+        corners = jnp.clip(parent.corners + moved * draws.hops, 0, jnp.array([state.survey.probes.shape]) - 1)
         return corners, jnp.where(moved, parent.contents + 0.2 * draws.noise, directions)
 
 
-def _promise(patches: Patches, effort: Array, left: ArrayLike) -> Array:
-    """The gain that each patch may reach in `left` queries: 40% more if its place is untried."""
-    tries = effort[patches.corners[:, 0], patches.corners[:, 1]]
-    growth = 0.4 / (1 + tries / 32) - jnp.minimum(tries / 1500, 0.5)
-    return patches.gains * (1 + jnp.sign(patches.gains) * growth * jnp.minimum(left / REFINEMENT, 1))
+def _promise(gains: Array, effort: Array, spent: ArrayLike, left: ArrayLike) -> Array:
+    """The gain that each line may reach. Hope in fresh lines grows as the search goes on, and ends with it."""
+    growth = 0.5 * jnp.minimum(0.4 + spent / 300, 1) / (1 + effort / 32) - jnp.minimum(effort / 1000, 0.6)
+    return gains * (1 + jnp.sign(gains) * growth * jnp.clip(left / REFINEMENT - 0.3, 0, 1))
+
+
+def _promote(state: State, tried: Patches, reach: float) -> tuple[Patches, Array]:
+    """The leaders and their efforts, once the best variation has met its parent and the scouts have joined."""
+    pool = Patches(*map(jnp.concatenate, zip(state.leaders, tried)))
+    family = jnp.concatenate([jnp.arange(LINES) == state.parent, ~state.scouts])
+    heir = jnp.where(family, pool.gains, -jnp.inf).argmax()
+    superseded = family & (jnp.arange(len(family)) != heir)
+    pool = pool._replace(gains=jnp.where(superseded, -jnp.inf, pool.gains))
+
+    # A scout that repeats a leader, or copies a refined content, has less to hope for than a new texture.
+    effort = state.effort.at[state.parent].add((~state.scouts).sum())
+    inherited = (resemblance(tried, state.leaders, reach) * effort[None]).max(1)
+    inherited = jnp.maximum(inherited, 16 * (state.kinds < 0))
+    effort = jnp.where(family, effort[state.parent], jnp.concatenate([effort, inherited]))
+    kept = jax.lax.top_k(jnp.maximum(_promise(pool.gains, effort, jnp.inf, jnp.inf), pool.gains), LINES)[1]
+    return pool.take(kept), effort[kept]

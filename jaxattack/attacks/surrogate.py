@@ -1,4 +1,4 @@
-"""PatchSearch's archive of scored patches, and the slope of a Gaussian process fitted to it."""
+"""PatchSearch's scored patches, and the slope of a Gaussian process fitted to them."""
 
 from typing import NamedTuple
 
@@ -47,7 +47,19 @@ def slope(archive: Patches, parent: Patches, reach: float) -> Array:
     return unit(gradient - parent.contents * (gradient * parent.contents).sum())
 
 
+def resemblance(first: Patches, second: Patches, reach: float) -> Array:
+    """For each pair, 1 if the two are much the same patch in the same place, falling to 0."""
+    alike, apart = _compare(first, second, reach)
+    return jnp.clip((alike - 0.3) / 0.4, 0, 1) * jnp.exp(-apart)
+
+
 def _log_kernel(first: Patches, second: Patches, reach: float) -> Array:
+    alike, apart = _compare(first, second, reach)
+    return alike - 1 - apart
+
+
+def _compare(first: Patches, second: Patches, reach: float) -> tuple[Array, Array]:
+    """The contents' cosines, and half the corners' squared distances in units of `reach`."""
     down, across = (first.corners[:, axis, None] - second.corners[None, :, axis] for axis in (0, 1))
-    alike = jnp.matmul(first.contents, second.contents.T, precision="highest")
-    return jnp.maximum(alike - 1 - (down**2 + across**2) / (2 * reach**2), -16)  # no denormal numbers
+    apart = jnp.minimum((down**2 + across**2) / (2 * reach**2), 16)  # capped: denormal numbers are slow
+    return jnp.matmul(first.contents, second.contents.T, precision="highest"), apart

@@ -78,6 +78,7 @@ def command(
     subject = inputs.open(batch_size=batch_size)
     method = ATTACKS.build(name, parameters)
     wanted = None if target is None else _class_index(target, subject)
+    clean = {"images": len(subject.labels), "clean_accuracy": subject.accuracy}
     subject, indices = _ready(subject, wanted, quantize or out is not None)
     if out is not None:  # an unwritable folder should show before the work, not after it
         out.mkdir(parents=True, exist_ok=True)
@@ -100,7 +101,7 @@ def command(
             progress=True,
         )
     summary = {"model": subject.model_name, "data": subject.data_name, "attack": name, "seed": seed}
-    summary |= {"target": wanted, **_findings(subject, indices, method, result)}
+    summary |= {"target": wanted, **clean, **_findings(subject, indices, method, result)}
     if json:
         print(to_json(summary))
     else:
@@ -141,7 +142,9 @@ def _ready(subject: "Subject", target: int | None, quantize: bool) -> tuple["Sub
     if not kept:
         raise InputError(f"every image has the label {target} already: choose another --target")
     images = as_pixels(to_bytes(subject.images[kept])) if quantize else subject.images[kept]
-    return dataclasses.replace(subject, images=images, labels=subject.labels[kept]), kept
+    return dataclasses.replace(
+        subject, images=images, labels=subject.labels[kept], predicted=subject.predicted[kept]
+    ), kept
 
 
 def _findings(
@@ -161,8 +164,6 @@ def _findings(
             columns[edge] = [pixels.any(axis).argmax() if pixels.any() else None for pixels in changed]
     return {
         "parameters": {field.name: getattr(method, field.name) for field in dataclasses.fields(method)},
-        "images": len(subject.predicted),
-        "clean_accuracy": subject.accuracy,
         **measures(result.columns()),
         "total_queries": result.queries.sum(),
         "statuses": dict(Counter(result.status.tolist()).most_common()),
@@ -178,7 +179,8 @@ def _show(summary: dict[str, Any]) -> None:
 
     rate = f" ({summary['success_rate']:.1%})" if summary["attacked"] else ""
     print_table(
-        f"{summary['attack']} broke {summary['successes']} of {summary['attacked']} rightly classified images{rate}",
+        f"{summary['attack']} broke {summary['successes']} of {summary['attacked']} "
+        f"rightly classified images{rate}",
         ["status", "images", "meaning"],
         [(status, count, STATUSES[status]) for status, count in summary["statuses"].items()],
     )
