@@ -64,7 +64,7 @@ def attack(
     elif method.floor_norm is not None:
         from jaxattack.certification import certify
 
-        floor[:] = certify(model, images, labels, norm=method.floor_norm).radius
+        floor[:] = certify(model, images, labels, norm=method.floor_norm, progress=progress).radius
     goals = Goal(images, labels, targets, margins_of(logits, labels, targets), floor, quantize)  # type: ignore[arg-type]
     result = unattacked(goals, logits)
     if isinstance(scorer, ModelScorer) and scorer.depends_on_batch(images, logits):

@@ -20,6 +20,7 @@ IDLE = -1
 REFILL_GROUPS = 8  # lanes are refilled an eighth of the pool at a time
 GENERATION_BATCHES = 8  # model batches that a generation should fill, so that its short last one costs little
 ACCELERATOR_STEPS = 8  # steps in one call; on a CPU, a convolution's gradient is far slower inside a loop
+CHAIN = 8  # generations of one candidate that a light model runs between two looks from the host
 LIGHT_MODEL = 32  # activations a pixel, under which idle lanes cost as much as scoring the live ones
 
 
@@ -56,6 +57,9 @@ class Pool:
         self.method = jax.device_put(method)
         self.devices = scorer.devices
         self.queries = queries
+        self.light = (
+            isinstance(scorer, ModelScorer) and scorer.activations <= LIGHT_MODEL * goals.image[0].size
+        )
         size = self._size()
         self.rows = np.full(size, IDLE)
         self.group = math.ceil(size / REFILL_GROUPS) if size < len(goals.image) else size
@@ -97,13 +101,10 @@ class Pool:
         """Drop idle lanes once no image waits. Each new size compiles, so only where idle lanes cost."""
         if len(self.waiting) or not isinstance(self.scorer, ModelScorer):
             return
-        scores_only = isinstance(self.method, ScoreAttack)
-        if scores_only and self.scorer.activations > LIGHT_MODEL * self.goals.image[0].size:
+        if isinstance(self.method, ScoreAttack) and not self.light:
             return
         size, live = len(self.rows), np.count_nonzero(self.rows != IDLE)
-        while (
-            live <= (smaller := round_up(math.ceil(size / (4 if scores_only else 2)), SMALLEST_BATCH)) < size
-        ):
+        while live <= (smaller := round_up(math.ceil(size / 2), SMALLEST_BATCH)) < size:
             size = smaller
         if size < len(self.rows):
             kept = np.argsort(self.rows == IDLE, kind="stable")[:size]
@@ -118,6 +119,8 @@ class Pool:
     def _generation(self) -> np.ndarray:
         """Ask every lane, score the live candidates in full batches, and tell."""
         states, candidates, counts = _propose(*self.lanes, self.method, self.devices)
+        if self.light and len(candidates) == len(self.rows):
+            return self._chain(states, candidates)
         paid = np.arange(len(candidates) // len(self.rows)) < np.asarray(counts)[:, None]
         paid[self.rows == IDLE] = False
         if not paid.any():
@@ -128,6 +131,19 @@ class Pool:
         logits = np.zeros((*paid.shape, scored.shape[1]), np.float32)
         logits[paid] = scored
         states, ended = _absorb(states, self.lanes.goals, candidates, logits, self.method, self.devices)
+        self.lanes = self.lanes._replace(states=states)
+        return np.asarray(ended)
+
+    def _chain(self, states: Any, candidates: Array) -> np.ndarray:
+        """Several generations without waiting for any: `absorb` ignores the lanes that end on the way."""
+        live, goals = np.flatnonzero(self.rows != IDLE), self.lanes.goals
+        size = min(round_up(len(live), 16 if len(live) <= 128 else 32), len(self.rows))
+        slots = jax.device_put(np.resize(live, size))
+        for link in range(CHAIN):
+            if link:
+                states, candidates, _ = _propose(states, goals, self.method, self.devices)
+            logits = _logits_at(self.scorer.model, candidates, slots, self.devices)
+            states, ended = _absorb(states, goals, candidates, logits, self.method, self.devices)
         self.lanes = self.lanes._replace(states=states)
         return np.asarray(ended)
 
@@ -201,6 +217,13 @@ def _steps(states: Any, goals: Goal, model: Model, method: Attack, steps: int, d
 def _propose(states: Any, goals: Goal, method: ScoreAttack, devices: Devices) -> Any:
     states, candidates, counts = _each_lane(loop.propose, (states, goals), (method,), devices)
     return states, candidates.reshape(-1, *candidates.shape[2:]), counts
+
+
+@functools.partial(jax.jit, static_argnames="devices")
+def _logits_at(model: Model, candidates: Array, slots: Array, devices: Devices) -> Array:
+    """Logits (lanes, 1, classes) of one candidate a lane, scored only in `slots`."""
+    logits = spread(lambda batch, model: model.logits(batch), devices)(candidates[slots], model)
+    return jnp.zeros((len(candidates), 1, logits.shape[1]), logits.dtype).at[slots, 0].set(logits)
 
 
 @functools.partial(jax.jit, static_argnames="devices", donate_argnames="states")
