@@ -14,6 +14,7 @@ from jaxopt_ima.problem import Problem
 
 _LOW_END, _HIGH_END = 0.15, 0.1  # the shares of the lanes that push the front's two ends
 _NO_LIMIT = 1.1
+_LEAD, _LITTLE_CARE = 0.007, 0.3
 
 
 class Plan(NamedTuple):
@@ -47,10 +48,21 @@ def targets(draws: Draws, archive: Archive, spread: Array) -> tuple[Array, Array
     left = jnp.where(
         spread < _LOW_END, -1, jnp.minimum((edges[None] <= position).sum(1, keepdims=True), count - 1)
     )
-    low = jnp.where(left < 0, 0.99 * used[0], used[left])
+    low = used[jnp.maximum(left, 0)]
     high = jnp.where(spread > 1 - _HIGH_END, _NO_LIMIT, used[jnp.minimum(left + 1, count - 1)])
     between, side = draws.uniform((2, *spread.shape))
     return low + product(between, high - low), jnp.clip(left + (side < between), 0, count - 1)[:, 0]
+
+
+def aims(plan: Plan, archive: Archive) -> tuple[Array, Array]:
+    """Each lane's target now, and how much it cares for cost.
+
+    The first lanes chase the front's low end as it moves, since one step a round wouldn't reach it.
+    """
+    size = len(plan.target)
+    chases = (jnp.arange(size)[:, None] < max(round(_LOW_END * size), 1)) & (archive.violation == 0)
+    ahead = archive.utilization[0] * (1 - product(_LEAD, plan.warmth))
+    return jnp.where(chases, ahead, plan.target), jnp.where(chases, _LITTLE_CARE, 1.0)
 
 
 def traded(draws: Draws, land: Landscape, allocations: Array) -> Array:
