@@ -140,13 +140,13 @@ class PatchSearch(PatchAttack):
 
 
 def _promise(gains: Array, effort: Array, spent: ArrayLike, left: ArrayLike) -> Array:
-    """The gain that each line may reach. Hope in fresh lines grows as the search goes on, and ends with it."""
+    """The gain that each line may reach. Hope in fresh lines grows during the search, and ends with it."""
     growth = 0.5 * jnp.minimum(0.4 + spent / 300, 1) / (1 + effort / 32) - jnp.minimum(effort / 1000, 0.6)
     return gains * (1 + jnp.sign(gains) * growth * jnp.clip(left / REFINEMENT - 0.3, 0, 1))
 
 
 def _promote(state: State, tried: Patches, reach: float) -> tuple[Patches, Array]:
-    """The leaders and their efforts, once the best variation has met its parent and the scouts have joined."""
+    """The leaders and their efforts, once the best variation has met its parent and the scouts joined."""
     pool = Patches(*map(jnp.concatenate, zip(state.leaders, tried)))
     family = jnp.concatenate([jnp.arange(LINES) == state.parent, ~state.scouts])
     heir = jnp.where(family, pool.gains, -jnp.inf).argmax()
