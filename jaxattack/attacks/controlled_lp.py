@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxattack.attacks.base import Goal, Limits
 from jaxattack.attacks.descent import Rivals, Walk, WalkingAttack, crossed, finite, shown
-from jaxattack.attacks.geometry import heading, onto_sphere, unblocked
+from jaxattack.attacks.geometry import heading, into_ball, onto_sphere, unblocked
 from jaxattack.metrics import NORMS, length
 from jaxattack.models.model import Model
 from jaxsweep.errors import InputError
@@ -80,10 +80,16 @@ class ControlledLp(WalkingAttack):
         left = jnp.minimum((self.steps - state.steps) / jnp.maximum(self.steps - walking_from, 1), 1)
         stride = jnp.where(growing, jnp.where(fresh, first, share), _STRIDE * radius * left)
         stride *= _L1_STRIDE if self.norm == 1 else 1
-        change = state.change + stride * heading(unblocked(pixels, state.change, pull), self.norm)
+        way = heading(unblocked(pixels, state.change, pull), self.norm)
+        change, score = state.change + stride * way, goal.margin(logits)
+        if (
+            self.norm == 1
+        ):  # a short trial ends far from sparse, so half of what a long step promises counts too
+            promising = into_ball(pixels, state.change + radius * way, self.norm, radius)
+            score = rivals.margin(goal, logits) - jnp.sum(direction * (promising - state.change)) / 2
 
         ended, last = on_trial & ~growing, state.steps + 1 == walking_from
-        rivals = rivals.closed(ended, last, goal.margin(logits), change)
+        rivals = rivals.closed(ended, last, score, change)
         reach = jnp.where(
             growing, radius - (growth - 1 - position) * share, jnp.where(ended & ~last, 0, radius)
         )

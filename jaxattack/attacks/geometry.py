@@ -7,6 +7,7 @@ on CPU, sums over an array whose last axis is short take up to nine times as lon
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -117,7 +118,7 @@ def _solve(value: Size, level: ArrayLike, most: float = 1.0, tolerance: float = 
     Secant steps from 1, which end exactly on these piecewise linear paths, within a shrinking bracket.
     """
 
-    def refine(search: tuple[Array, ...]) -> tuple[Array, ...]:
+    def refine(search: Any) -> Any:
         rounds, _, at, before, miss_before, low, high = search
         miss = jnp.float32(value(at) - level)
         low, high = jnp.where(miss < 0, at, low), jnp.where(miss < 0, high, at)
@@ -129,6 +130,5 @@ def _solve(value: Size, level: ArrayLike, most: float = 1.0, tolerance: float = 
         return rounds + 1, done, jnp.where(done, at, following), at, miss, low, high
 
     zero, none = jnp.float32(0), jnp.float32(level) <= 0
-    start: tuple[Array, ...]
     start = jnp.int32(0), none, jnp.where(none, zero, 1), zero, -jnp.float32(level), zero, zero + most
     return lax.while_loop(lambda search: ~search[1] & (search[0] < _MOST_ROUNDS), refine, start)[2]
