@@ -117,7 +117,8 @@ def _flatten(function: Callable[[Any], Any], argument: Any, inlined: frozenset[s
 
         def read(atom: Any) -> Value:
             if isinstance(atom, core.Literal):
-                return Value(atom.aval.shape, atom.aval.dtype, constant=atom.val)
+                kind: Any = atom.aval
+                return Value(kind.shape, kind.dtype, constant=atom.val)
             return values[atom]
 
         for equation in jaxpr.eqns:

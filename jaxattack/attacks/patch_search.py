@@ -29,7 +29,7 @@ KIND_ENTRANTS, PLACE_ENTRANTS = 8, 16
 OPENING = 35  # queries after which the scouts' share has fallen half way
 REFINEMENT = 200  # queries that bring a patch near its best
 TEXTURED = 0.7  # the share of scouts that try a new texture
-MOVED, RETEXTURED = 0.15, 0.1  # the shares of variations that move the parent, and that mostly replace it
+MOVED, RETEXTURED = 0.22, 0.1  # the shares of variations that move the parent, and that mostly replace it
 
 
 class State(NamedTuple):
@@ -136,7 +136,18 @@ class PatchSearch(PatchAttack):
         moved, retextured = draws.move < MOVED, draws.move > 1 - RETEXTURED
         directions = jnp.where(retextured, draws.textures + 0.6 * parent.contents, stepped)
         corners = jnp.clip(parent.corners + moved * draws.hops, 0, jnp.array([state.survey.probes.shape]) - 1)
-        return corners, jnp.where(moved, parent.contents + 0.2 * draws.noise, directions)
+        # A moved patch takes its content along, or leaves it on its pixels and gets noise on the new ones.
+        stayed = _reframe(parent.contents, corners - parent.corners, self.block(goal))
+        stayed = jnp.where(stayed == 0, 0.7 * draws.noise, stayed)
+        carried = jnp.where(draws.amount < 0.5, parent.contents + 0.2 * draws.noise, stayed)
+        return corners, jnp.where(moved, carried, directions)
+
+
+def _reframe(content: Array, hops: Array, block: tuple[int, int, int]) -> Array:
+    """A content (1, d) as seen from corners that lie `hops` (n, 2) away, with zeros outside it."""
+    height, width, _ = block
+    canvas = jnp.pad(content.reshape(block), ((height, height), (width, width), (0, 0)))
+    return cut(canvas, jnp.maximum(hops + jnp.array([[height, width]]), 0), block)
 
 
 def _promise(gains: Array, effort: Array, spent: ArrayLike, left: ArrayLike) -> Array:

@@ -59,7 +59,9 @@ def largest_radius(
         outward = radius + jnp.where(holds, 1, -1) * jnp.maximum(2 * moved, TOLERANCE)
         fallback = jnp.where(jnp.isfinite(failed - proved), (proved + failed) / 2, outward)
         trial = jnp.clip(
-            jnp.where(pays | first, trial, fallback), proved + TOLERANCE / 2, failed - TOLERANCE / 4
+            jnp.where(pays | (first & jnp.isfinite(trial)), trial, fallback),
+            proved + TOLERANCE / 2,
+            failed - TOLERANCE / 4,
         )
         close = holds & ~first & (moved < 0.2) & (distance < 0.6 * TOLERANCE)
         done = close | (failed - proved <= 0.99 * TOLERANCE) | (proved >= top) | (failed <= bottom)
