@@ -24,11 +24,11 @@ from .certification import Certificate as Certificate
 from .certification import certify as certify
 from .certification import score_bounds as score_bounds
 from .data import load_data as load_data
-from .driver import attack as attack
+from .driver.attacking import attack as attack
+from .driver.results import AttackResult as AttackResult
 from .evaluation import Evaluation as Evaluation
 from .evaluation import evaluate as evaluate
 from .models.loading import load_model as load_model
 from .models.model import BlackBox as BlackBox
 from .models.model import Model as Model
-from .results import AttackResult as AttackResult
 from .sweeping import sweep as sweep

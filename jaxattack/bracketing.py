@@ -14,12 +14,12 @@ from jaxattack.attacks.sparse_rs import SparseRS
 from jaxattack.attacks.square import Square
 from jaxattack.bounds.nodes import UnsupportedOperation
 from jaxattack.certification import certify, plan_for
-from jaxattack.driver import attack
+from jaxattack.driver.attacking import attack
+from jaxattack.driver.results import STATUSES, VERDICTS, AttackResult
+from jaxattack.driver.scoring import scorer_for
 from jaxattack.inputs import as_images, as_labels
 from jaxattack.metrics import NORMS
 from jaxattack.models.model import BlackBox, Model
-from jaxattack.results import STATUSES, VERDICTS, AttackResult
-from jaxattack.scoring import scorer_for
 from jaxsweep.errors import InputError
 
 _BOUND_RATE = 5e10  # a plan's floating-point operations that two CPU cores get through in a second

@@ -20,9 +20,9 @@ from jaxattack.bounds.propagation import in_full_precision, is_traced
 from jaxattack.bounds.radius import STATUSES, Proof, prove
 from jaxattack.bounds.regions import Interval, Region
 from jaxattack.bounds.scores import bound_scores
+from jaxattack.driver.scoring import ModelScorer, scorer_for
 from jaxattack.inputs import as_images, as_labels, as_pixels
 from jaxattack.models.model import BlackBox, Model
-from jaxattack.scoring import ModelScorer, scorer_for
 from jaxsweep.devices import round_up, working_bytes
 from jaxsweep.errors import InputError
 from jaxsweep.terminal import progress_bar

@@ -55,7 +55,7 @@ class Evaluation:
         """The figures, for all images and by class, as `jaxattack evaluate --json` prints them."""
         statuses, counts = np.unique(self.bracket.status, return_counts=True)
         return {
-            "format_version": FORMAT_VERSION,
+            "version": FORMAT_VERSION,
             "model": self.model.name,
             "data": self.data_name,
             "norm": self.bracket.norm,
@@ -71,7 +71,7 @@ class Evaluation:
 
     def save(self, folder: StrPath) -> None:
         """Write evaluation.json, images.csv, report.html and examples/*.png."""
-        from jaxattack.report import write_evaluation
+        from jaxattack.reports.evaluation import write_evaluation
 
         write_evaluation(folder, self)
 

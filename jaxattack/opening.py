@@ -99,8 +99,8 @@ def _classify(
 
     A black box's answers are kept for the attack's own clean pass, so that this one costs no query.
     """
+    from jaxattack.driver.scoring import scorer_for
     from jaxattack.models.model import BlackBox, as_scores
-    from jaxattack.scoring import scorer_for
 
     if not isinstance(model, BlackBox):
         return model, scorer_for(model, images.shape[1:], batch_size).clean_logits(images)

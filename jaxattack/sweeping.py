@@ -11,11 +11,11 @@ from jax import Array
 
 from jaxattack.attacks import ATTACKS
 from jaxattack.attacks.base import Attack
-from jaxattack.driver import as_targets, attack, require_fit
+from jaxattack.driver.attacking import as_targets, attack, require_fit
+from jaxattack.driver.results import COLUMNS, AttackResult
+from jaxattack.driver.scoring import scorer_for
 from jaxattack.inputs import as_images, as_labels
 from jaxattack.models.model import BlackBox, Model
-from jaxattack.results import COLUMNS, AttackResult
-from jaxattack.scoring import scorer_for
 from jaxsweep import runner
 from jaxsweep.devices import replicate
 from jaxsweep.files import StrPath

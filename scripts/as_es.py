@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 import jaxattack as ja
-from jaxattack.findings import MEASURES, measures
+from jaxattack.reports.findings import MEASURES, measures
 from jaxsweep.errors import InputError
 from jaxsweep.files import write_csv
 from jaxsweep.terminal import print_table

@@ -19,8 +19,8 @@ from jaxsweep.terminal import print_table
 
 if TYPE_CHECKING:
     from jaxattack.attacks.base import Attack
+    from jaxattack.driver.results import AttackResult
     from jaxattack.opening import Subject
-    from jaxattack.results import AttackResult
 
 BAR_WIDTH = 40
 MAP_SIDE = 32  # the most cells a side in the terminal
@@ -85,7 +85,7 @@ def command(
 
     import jax
 
-    from jaxattack.driver import attack
+    from jaxattack.driver.attacking import attack
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "stopped by")  # said below, after the finished images' figures
@@ -107,7 +107,7 @@ def command(
     else:
         _show(summary)
     if out is not None:
-        from jaxattack.attack_report import write_attack
+        from jaxattack.reports.attack import write_attack
 
         write_attack(out, summary, subject, result, wanted)
         print(f"The report is {out / 'report.html'}", file=sys.stderr)
@@ -135,8 +135,8 @@ def _class_index(text: str, subject: "Subject") -> int:
 
 def _ready(subject: "Subject", target: int | None, quantize: bool) -> tuple["Subject", list[int]]:
     """The images as the attack will see them, and their places in the data."""
-    from jaxattack.examples import to_bytes
     from jaxattack.inputs import as_pixels
+    from jaxattack.reports.examples import to_bytes
 
     kept = [index for index, label in enumerate(subject.labels) if label != target]
     if not kept:
@@ -153,7 +153,7 @@ def _findings(
     from jaxattack.attacks.base import ScoreAttack
     from jaxattack.attacks.patches import PatchAttack
     from jaxattack.attacks.pixels import PixelAttack
-    from jaxattack.findings import changed_pixels, measures, success_curve
+    from jaxattack.reports.findings import changed_pixels, measures, success_curve
 
     columns = {"index": indices, "label": subject.labels, **result.columns()}
     if subject.files:
@@ -174,8 +174,8 @@ def _findings(
 
 
 def _show(summary: dict[str, Any]) -> None:
-    from jaxattack.findings import MEASURES
-    from jaxattack.results import STATUSES
+    from jaxattack.driver.results import STATUSES
+    from jaxattack.reports.findings import MEASURES
 
     rate = f" ({summary['success_rate']:.1%})" if summary["attacked"] else ""
     print_table(

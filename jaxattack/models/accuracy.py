@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxattack.driver.scoring import scorer_for
 from jaxattack.inputs import as_images, as_labels
 from jaxattack.models.model import BlackBox, Model
-from jaxattack.scoring import scorer_for
 from jaxsweep.terminal import progress_bar
 
 BATCH_VALUES = 128 * 32 * 32 * 3  # pixel values in a batch

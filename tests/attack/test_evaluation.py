@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import jaxattack as ja
-from jaxattack.examples import save_examples
+from jaxattack.reports.examples import save_examples
 from jaxsweep.errors import InputError
 
 KEY = jax.random.key(0)

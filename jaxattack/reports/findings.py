@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxattack.results import AttackResult
+from jaxattack.driver.results import AttackResult
 
 MEASURES = ("queries", "l0", "l1", "l2", "linf", "ssim")
 

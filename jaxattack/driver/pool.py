@@ -1,20 +1,17 @@
 """A pool of lanes, each attacking one image; a lane that ends takes the next image."""
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxattack.attacks import loop
 from jaxattack.attacks.base import Attack, Found, Goal, ScoreAttack
-from jaxattack.models.model import Model
-from jaxattack.scoring import SMALLEST_BATCH, ModelScorer, Scorer, count_in
-from jaxsweep.devices import Devices, even_size, round_up, spread, working_bytes
+from jaxattack.driver import lanes
+from jaxattack.driver.scoring import SMALLEST_BATCH, ModelScorer, Scorer, count_in
+from jaxsweep.devices import even_size, round_up, working_bytes
 
 IDLE = -1
 REFILL_GROUPS = 8  # lanes are refilled an eighth of the pool at a time
@@ -22,11 +19,6 @@ GENERATION_BATCHES = 8  # model batches that a generation should fill, so that i
 ACCELERATOR_STEPS = 8  # steps in one call; on a CPU, a convolution's gradient is far slower inside a loop
 CHAIN = 8  # generations of one candidate that a light model runs between two looks from the host
 LIGHT_MODEL = 32  # activations a pixel, under which idle lanes cost as much as scoring the live ones
-
-
-class Lanes(NamedTuple):
-    states: Any
-    goals: Goal
 
 
 class Harvest(NamedTuple):
@@ -80,7 +72,7 @@ class Pool:
         if not isinstance(self.method, ScoreAttack):
             return min(_rounded(even_size(count, batch)), batch)
         goal = jax.tree.map(lambda leaf: leaf[0], self.goals)
-        state, candidates, _ = _first_generation.eval_shape(self.key, goal, self.method)
+        state, candidates, _ = lanes.first_generation.eval_shape(self.key, goal, self.method)
         lane_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((state, candidates)))
         wanted = math.ceil(GENERATION_BATCHES * batch / candidates.shape[0])
         return max(min(wanted, batch, working_bytes(self.devices) // lane_bytes, _rounded(count)), 1)
@@ -90,11 +82,11 @@ class Pool:
             rows, self.waiting = self.waiting[: self.group], self.waiting[self.group :]
             padded = np.resize(rows, self.group)
             goals = jax.tree.map(lambda leaf, padded=padded: leaf[padded], self.goals)
-            fresh = _begin(self.key, self.first + padded, self.scorer.model, goals, self.method)
+            fresh = lanes.begin(self.key, self.first + padded, self.scorer.model, goals, self.method)
             if self.lanes is None:
-                self.lanes = _select(fresh, np.arange(len(self.rows)) % self.group)
+                self.lanes = lanes.select(fresh, np.arange(len(self.rows)) % self.group)
             else:
-                self.lanes = _place(self.lanes, idle[: self.group], fresh)
+                self.lanes = lanes.place(self.lanes, idle[: self.group], fresh)
             self.rows[idle[: len(rows)]] = rows
 
     def _shrink(self) -> None:
@@ -108,17 +100,17 @@ class Pool:
             size = smaller
         if size < len(self.rows):
             kept = np.argsort(self.rows == IDLE, kind="stable")[:size]
-            self.lanes, self.rows = _select(self.lanes, kept), self.rows[kept]
+            self.lanes, self.rows = lanes.select(self.lanes, kept), self.rows[kept]
 
     def _steps(self) -> np.ndarray:
         steps = 1 if jax.default_backend() == "cpu" else ACCELERATOR_STEPS
-        states, ended = _steps(*self.lanes, self.scorer.model, self.method, steps, self.devices)
+        states, ended = lanes.advance(*self.lanes, self.scorer.model, self.method, steps, self.devices)
         self.lanes = self.lanes._replace(states=states)
         return np.asarray(ended)
 
     def _generation(self) -> np.ndarray:
         """Ask every lane, score the live candidates in full batches, and tell."""
-        states, candidates, counts = _propose(*self.lanes, self.method, self.devices)
+        states, candidates, counts = lanes.propose(*self.lanes, self.method, self.devices)
         if self.light and len(candidates) == len(self.rows):
             return self._chain(states, candidates)
         paid = np.arange(len(candidates) // len(self.rows)) < np.asarray(counts)[:, None]
@@ -130,7 +122,7 @@ class Pool:
         scored = self.scorer.logits(candidates, np.flatnonzero(paid), count_in(self.queries, owners))
         logits = np.zeros((*paid.shape, scored.shape[1]), np.float32)
         logits[paid] = scored
-        states, ended = _absorb(states, self.lanes.goals, candidates, logits, self.method, self.devices)
+        states, ended = lanes.absorb(states, self.lanes.goals, candidates, logits, self.method, self.devices)
         self.lanes = self.lanes._replace(states=states)
         return np.asarray(ended)
 
@@ -141,14 +133,14 @@ class Pool:
         slots = jax.device_put(np.resize(live, size))
         for link in range(CHAIN):
             if link:
-                states, candidates, _ = _propose(states, goals, self.method, self.devices)
-            logits = _logits_at(self.scorer.model, candidates, slots, self.devices)
-            states, ended = _absorb(states, goals, candidates, logits, self.method, self.devices)
+                states, candidates, _ = lanes.propose(states, goals, self.method, self.devices)
+            logits = lanes.logits_at(self.scorer.model, candidates, slots, self.devices)
+            states, ended = lanes.absorb(states, goals, candidates, logits, self.method, self.devices)
         self.lanes = self.lanes._replace(states=states)
         return np.asarray(ended)
 
     def _harvest(self, slots: np.ndarray, group: int) -> Harvest:
-        padded = jax.device_get(_found(self.lanes, np.resize(slots, group), self.method))
+        padded = jax.device_get(lanes.found(self.lanes, np.resize(slots, group), self.method))
         found, margins = jax.tree.map(lambda leaf: leaf[: len(slots)], padded)
         rows = self.rows[slots]
         self.rows[slots], self.queries[rows] = IDLE, 1 + found.queries
@@ -158,81 +150,3 @@ class Pool:
 def _rounded(size: int) -> int:
     """Sets of about the same size share their compiled code."""
     return round_up(size, SMALLEST_BATCH) if size > SMALLEST_BATCH else 1 << (size - 1).bit_length()
-
-
-@jax.jit
-def _first_generation(key: Array, goal: Goal, method: ScoreAttack) -> Any:
-    return loop.propose(loop.begin(key, None, goal, method), goal, method)  # type: ignore[arg-type]
-
-
-@jax.jit
-def _begin(key: Array, indices: Array, model: Model, goals: Goal, method: Attack) -> Lanes:
-    def lane(index: Array, goal: Goal) -> Any:
-        return loop.begin(jax.random.fold_in(key, index), model, goal, method)
-
-    return Lanes(_strongly_typed(jax.vmap(lane)(indices, goals)), goals)
-
-
-def _strongly_typed(tree: Any) -> Any:
-    """A weakly typed leaf would turn strong in the first step, and compile the second one again."""
-    return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf, tree)
-
-
-@jax.jit
-def _select(lanes: Lanes, slots: Array) -> Lanes:
-    return jax.tree.map(lambda leaf: leaf[slots], lanes)
-
-
-@functools.partial(jax.jit, donate_argnames="lanes")
-def _place(lanes: Lanes, slots: Array, fresh: Lanes) -> Lanes:
-    return jax.tree.map(lambda leaf, new: leaf.at[slots].set(new, unique_indices=True), lanes, fresh)
-
-
-@jax.jit
-def _found(lanes: Lanes, slots: Array, method: Attack) -> tuple[Found, Array]:
-    states, goals = _select(lanes, slots)
-    margins = states.margin if isinstance(method, ScoreAttack) else jnp.full(len(slots), jnp.nan)
-    return jax.vmap(loop.found, (0, 0, None))(states, goals, method), margins
-
-
-def _each_lane(function: Any, lanes: Any, common: Any, devices: Devices) -> Any:
-    mapped = jax.vmap(lambda lane, common: function(*lane, *common), (0, None))
-    return _strongly_typed(spread(mapped, devices)(lanes, common))
-
-
-@functools.partial(jax.jit, static_argnames=("steps", "devices"), donate_argnames="states")
-def _steps(states: Any, goals: Goal, model: Model, method: Attack, steps: int, devices: Devices) -> Any:
-    def lane(state: Any, goal: Goal, model: Model, method: Attack) -> tuple[Any, Array]:
-        def step(_: int, state: Any) -> Any:
-            ended, moved = loop.finished(state, method), loop.advance(state, model, goal, method)
-            return jax.tree.map(lambda old, new: jnp.where(ended, old, new), state, moved)
-
-        state = step(0, state) if steps == 1 else jax.lax.fori_loop(0, steps, step, state)
-        return state, loop.finished(state, method)
-
-    return _each_lane(lane, (states, goals), (model, method), devices)
-
-
-@functools.partial(jax.jit, static_argnames="devices", donate_argnames="states")
-def _propose(states: Any, goals: Goal, method: ScoreAttack, devices: Devices) -> Any:
-    states, candidates, counts = _each_lane(loop.propose, (states, goals), (method,), devices)
-    return states, candidates.reshape(-1, *candidates.shape[2:]), counts
-
-
-@functools.partial(jax.jit, static_argnames="devices")
-def _logits_at(model: Model, candidates: Array, slots: Array, devices: Devices) -> Array:
-    """Logits (lanes, 1, classes) of one candidate a lane, scored only in `slots`."""
-    logits = spread(lambda batch, model: model.logits(batch), devices)(candidates[slots], model)
-    return jnp.zeros((len(candidates), 1, logits.shape[1]), logits.dtype).at[slots, 0].set(logits)
-
-
-@functools.partial(jax.jit, static_argnames="devices", donate_argnames="states")
-def _absorb(
-    states: Any, goals: Goal, candidates: Array, logits: Array, method: ScoreAttack, devices: Devices
-) -> Any:
-    def lane(state: Any, goal: Goal, candidates: Array, logits: Array, method: ScoreAttack) -> Any:
-        state = loop.absorb(state, candidates, goal.margin(logits), goal, method)
-        return state, loop.finished(state, method)
-
-    candidates = candidates.reshape(*logits.shape[:2], *candidates.shape[1:])
-    return _each_lane(lane, (states, goals, candidates, logits), (method,), devices)

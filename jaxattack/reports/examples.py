@@ -10,10 +10,10 @@ from PIL import Image
 
 from jaxattack.attacks.base import CROSSING, UNTARGETED
 from jaxattack.attacks.descent import COARSENESS
+from jaxattack.driver.recheck import margins_of
+from jaxattack.driver.scoring import scorer_for
 from jaxattack.inputs import LEVELS, as_pixels
 from jaxattack.models.model import BlackBox, Model
-from jaxattack.recheck import margins_of
-from jaxattack.scoring import scorer_for
 from jaxsweep.files import StrPath, atomic
 
 PNG_CHANNELS = (1, 2, 3, 4)

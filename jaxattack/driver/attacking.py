@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 
 from jaxattack.attacks.base import UNTARGETED, Attack, Goal, ScoreAttack
+from jaxattack.driver.pool import Harvest, Pool
+from jaxattack.driver.recheck import margins_of, recheck, unattacked
+from jaxattack.driver.results import AttackResult
+from jaxattack.driver.scoring import ModelScorer, Scorer, scorer_for
 from jaxattack.inputs import LEVELS, as_images, as_labels
-from jaxattack.lanes import Harvest, Pool
 from jaxattack.models.model import BlackBox, Model
-from jaxattack.recheck import margins_of, recheck, unattacked
-from jaxattack.results import AttackResult
-from jaxattack.scoring import ModelScorer, Scorer, scorer_for
 from jaxsweep.devices import Devices
 from jaxsweep.errors import InputError
 from jaxsweep.terminal import progress_bar

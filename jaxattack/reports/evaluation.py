@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from jaxattack.evaluation import Evaluation
-from jaxattack.examples import save_examples, to_eight_bits, to_png
 from jaxattack.metrics import norm_name
+from jaxattack.reports.examples import save_examples, to_eight_bits, to_png
 from jaxsweep.files import StrPath, write_csv, write_json
 from jaxsweep.pages import figure_uri, new_figure, png_uri, write_page
 

@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from jaxattack.examples import PNG_CHANNELS, save_examples
+from jaxattack.driver.results import STATUSES, AttackResult
 from jaxattack.models.model import BlackBox
 from jaxattack.opening import Subject
-from jaxattack.results import STATUSES, AttackResult
+from jaxattack.reports.examples import PNG_CHANNELS, save_examples
 from jaxsweep.files import write_csv, write_json
 from jaxsweep.pages import figure_uri, new_figure, save_figure, write_page
 

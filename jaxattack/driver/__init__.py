@@ -1,0 +1,1 @@
+"""The one driver of every attack: batches, refilled lanes, and the re-check."""

@@ -1,0 +1,1 @@
+"""What attacks and evaluations found, as figures, files and pages."""
