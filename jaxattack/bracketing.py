@@ -29,7 +29,7 @@ _RUNGS = 9  # radii, each half the one before, at which attacks that see only sc
 
 @dataclasses.dataclass
 class Bracket:
-    """NumPy arrays with one entry an image. The least change that misclassifies it is in [lower, upper]."""
+    """For each image, `lower` and `upper` bounds on the least change that misclassifies it."""
 
     norm: float
     lower: np.ndarray  # the certified radius; 0 if the image is misclassified or nothing was proved

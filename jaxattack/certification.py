@@ -33,7 +33,7 @@ LARGEST_CALL = 64
 
 @dataclasses.dataclass(frozen=True)
 class Certificate:
-    """One entry an image. No change of at most `radius` in the `norm` alters the image's class."""
+    """For each image, a `radius` in the `norm` within which no change alters its class."""
 
     radius: np.ndarray  # ε_NNS, in pixel units
     status: np.ndarray  # a key of `STATUSES`

@@ -24,7 +24,10 @@ DEFAULT_EPSILONS = {
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """Accuracies are shares of all the images. The true one lies between certified and attacked."""
+    """What `evaluate` found: certified and attacked accuracy at any ε, as shares of all the images.
+
+    The true robust accuracy lies between the two.
+    """
 
     model: Model | BlackBox
     images: np.ndarray

@@ -48,7 +48,8 @@ def open_subject(
     batch_size: int | None,
 ) -> Subject:
     """Files are read before JAX is imported, so that a mistake in one is reported at once."""
-    kind, model, notes = kind_of(source), None, []
+    kind, model = kind_of(source), None
+    notes: list[str] = []
     described: Any
     if kind == "card":
         described = find_card(source)

@@ -87,8 +87,9 @@ class LevelSolution:
 
 @dataclasses.dataclass(frozen=True)
 class Solution:
-    """Both levels; one that the system lacks is None. Iterating gives those that it has.
+    """What `solve` found on each level: a status, a front and lower bounds.
 
+    A level that the system lacks is None, and iterating gives those that it has.
     Any point of one front may be combined with any point of the other, also under `replicas`.
     """
 

@@ -89,7 +89,7 @@ def _levels(name: str, system: System, wanted: Sequence[str] | None) -> list[Lev
     kinds = dict.fromkeys([wanted] if isinstance(wanted, str) else wanted)
     for kind in kinds.keys() - LEVELS:
         raise InputError(f"there is no level {kind!r}: {suggest(kind, LEVELS)}")
-    return [LEVELS[kind](system) for kind in kinds]  # type: ignore[operator]
+    return [LEVELS[kind](system) for kind in kinds]
 
 
 def _block(

@@ -56,7 +56,7 @@ def digest(*parts: Any) -> str:
     hashed = hashlib.sha256()
     for part in map(np.asarray, parts):
         hashed.update(f"{part.dtype}{part.shape}".encode())
-        hashed.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8))
+        hashed.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
     return hashed.hexdigest()
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, Self, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
 
@@ -28,6 +28,8 @@ class PyTree:
     The limits of `static` and `traced` fields are checked when they are plain values. JAX rebuilds
     instances without `__init__`, so neither these checks nor `__post_init__` run on its placeholders.
     """
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
@@ -72,7 +74,7 @@ def _unmet(
         return ""
     if not isinstance(value, numbers.Integral if whole else numbers.Real) or not math.isfinite(value):
         return "a whole number" if whole else "a finite number"
-    if low is not None and value < low:  # type: ignore[operator]
+    if low is not None and value < low:
         return f"at least {low}"
     if above is not None and value <= above:
         return f"above {above}"

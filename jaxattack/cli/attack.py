@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from jaxattack.driver.results import AttackResult
     from jaxattack.opening import Subject
 
+FORMAT_VERSION = 1
 BAR_WIDTH = 40
 MAP_SIDE = 32  # the most cells a side in the terminal
 SHADES = ".-+*#"
@@ -100,8 +101,18 @@ def command(
             quantize=quantize or out is not None,
             progress=True,
         )
-    summary = {"model": subject.model_name, "data": subject.data_name, "attack": name, "seed": seed}
-    summary |= {"target": wanted, **clean, **_findings(subject, indices, method, result)}
+    summary: dict[str, Any] = {
+        "version": FORMAT_VERSION,
+        "model": subject.model_name,
+        "data": subject.data_name,
+    }
+    summary |= {
+        "attack": name,
+        "seed": seed,
+        "target": wanted,
+        **clean,
+        **_findings(subject, indices, method, result),
+    }
     if json:
         print(to_json(summary))
     else:

@@ -28,7 +28,8 @@ def _whole_number(text: Any) -> int | None:
 
 def read_classes(classes: Classes) -> dict[str, int]:
     """Each name's output: from a list, a dict, a file, or text such as "cat,dog" or "cat=3,dog=5"."""
-    name, given = "classes", classes
+    name = "classes"
+    given: Any = classes
     if isinstance(classes, str | os.PathLike):
         name = os.fspath(classes)
         if os.path.isfile(name):  # noqa: PTH113 (a long list is too long a name for pathlib)
@@ -38,7 +39,7 @@ def read_classes(classes: Classes) -> dict[str, int]:
             given = dict(item.partition("=")[::2] for item in items) if "=" in name else items
         else:
             raise InputError(f"{name}: no such file of classes; a list is written cat,dog or cat=3,dog=5")
-    pairs = given.items() if isinstance(given, Mapping) else ((item, at) for at, item in enumerate(given))  # type: ignore[arg-type]
+    pairs = given.items() if isinstance(given, Mapping) else ((item, at) for at, item in enumerate(given))
     mapping: dict[str, int] = {}
     for names, output in pairs:
         if _whole_number(output) is None:  # {"0": "cat"} or {"0": ["n02123045", "tabby"]}

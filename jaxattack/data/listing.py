@@ -52,7 +52,7 @@ def _folder(root: Path) -> Listing:
             if child.is_dir():
                 visit(Path(child), inside / child.name, above | {real})
             elif child.is_file() or not Path(child).exists():  # a broken link is reported when it is read
-                listing[inside / child.name] = Entry(child.path, functools.partial(open, child.path, "rb"))
+                listing[inside / child.name] = Entry(child.path, functools.partial(Path(child).open, "rb"))
         _check_size(root, len(listing), 0)
 
     visit(root, PurePosixPath(), frozenset())
@@ -109,7 +109,7 @@ def _tar(source: Path) -> Listing:
             _check_size(source, count, total)
             if path and member.isfile():
                 start = spool.file.tell()
-                shutil.copyfileobj(archive.extractfile(member), spool.file)  # type: ignore[misc]
+                shutil.copyfileobj(archive.extractfile(member), spool.file)  # type: ignore[arg-type]
                 listing[path] = Entry(f"{source}: {path}", functools.partial(spool.open, start, member.size))
             elif path and member.islnk() and (first := _member_path(source, member.linkname)) in listing:
                 listing[path] = listing[first]  # tar stores a file with two names once

@@ -20,7 +20,8 @@ def open_for_training(source: str, test_source: str | None, **options: Any) -> t
     learn = open_data(source, split="train", **options)
     if test_source or learn.is_split:
         like = types.SimpleNamespace(input_shape=learn.images.shape[1:], class_names=learn.class_names)
-        test = open_data(test_source or source, model=like, **options | {"labels": None, "limit": None})
+        options.update(labels=None, limit=None)
+        test = open_data(test_source or source, model=like, **options)
         return _rows(learn, None), test
     held = rank_in_class(learn.labels) % HELD_OUT == HELD_OUT - 1
     return _rows(learn, np.flatnonzero(~held)), _rows(learn, np.flatnonzero(held)) if held.any() else None

@@ -41,7 +41,7 @@ def recheck(result: AttackResult, harvest: Harvest, scorer: Scorer, goals: Goal,
     valid = ((images >= 0) & (images <= 1)).all((1, 2, 3))
     images[~valid] = clean[~valid]
     if goals.quantize:  # to the last bit, what reading the saved image gives
-        images = np.rint(images * LEVELS) / LEVELS
+        images[:] = np.rint(images * LEVELS) / LEVELS
     change = images.astype(np.float64) - clean
     measures = {
         name: np.linalg.norm(change.reshape(len(rows), -1), norm, axis=1) for norm, name in DISTANCES.items()
@@ -104,7 +104,8 @@ def _within(
     if limits.pixels is not None:
         kept &= changed.sum((1, 2)) <= limits.pixels
     if limits.patch is not None:
-        for lines in (changed.any(1), changed.any(2)):
+        for axis in (1, 2):
+            lines = np.asarray(changed.any(axis))
             extent = lines.shape[1] - lines[:, ::-1].argmax(1) - lines.argmax(1)
             kept &= ~lines.any(1) | (extent <= limits.patch)
     return kept, met | ~limits.exact

@@ -24,7 +24,7 @@ VERDICTS = ("success", "not_found")
 
 @dataclasses.dataclass(frozen=True)
 class AttackResult:
-    """NumPy arrays with one entry an image. Distances are in pixel units, on the scale of [0, 1]."""
+    """What `attack` found, as NumPy arrays with one entry an image. Distances are on the scale of [0, 1]."""
 
     adversarial: np.ndarray  # (N, H, W, C): the example if `success`, else the best try or the clean image
     status: np.ndarray  # keys of STATUSES

@@ -28,4 +28,4 @@ def resume(folder: Path | None, run: str, state: Any) -> tuple[int, Any]:
             f"repeat those to resume it, choose another folder, or delete {CHECKPOINT_FILE}"
         )
     ordered = [leaves[str(index)] for index in range(len(leaves))]
-    return int(metadata["steps"]), jax.device_put(jax.tree.structure(state).unflatten(ordered))
+    return int(metadata["steps"]), jax.device_put(jax.tree.unflatten(jax.tree.structure(state), ordered))

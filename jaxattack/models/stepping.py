@@ -77,7 +77,7 @@ def step(
 
     (value, statistics), gradient = jax.value_and_grad(loss, has_aux=True)(state.learned)
     updates, optimizer = _optimizer(recipe).update(gradient, state.optimizer, state.learned)
-    rate = optax.warmup_cosine_decay_schedule(0.0, recipe.learning_rate, WARM_UP, 1.0)(progress)  # type: ignore[arg-type]
+    rate = optax.warmup_cosine_decay_schedule(0.0, recipe.learning_rate, WARM_UP, 1.0)(progress)
     learned = {
         name: weights + rate * (recipe.head_rate_factor if "/logits/" in name else 1) * updates[name]
         for name, weights in state.learned.items()

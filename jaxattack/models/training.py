@@ -132,7 +132,7 @@ def _survey(images: Any) -> tuple[tuple[float, ...], tuple[float, ...], bytes]:
 
     def moments(batch: np.ndarray) -> np.ndarray:
         pixels = as_images(batch)
-        digest.update(np.ascontiguousarray(batch))
+        digest.update(np.ascontiguousarray(batch).data)
         planes = np.ascontiguousarray(np.moveaxis(pixels, -1, 1))
         return np.stack([planes.mean((2, 3)), np.square(planes).mean((2, 3))], 1)
 

@@ -22,7 +22,7 @@ class Front(NamedTuple):
 
 
 class Algorithm(PyTree, abc.ABC):
-    """Every method sees one run; the driver and users batch them with `vmap`.
+    """The base class of the search kernels. Its methods see one run; callers batch them with `vmap`.
 
     A run is `init`, then `generations` times `step`; `front` may be taken after any step. The state is any
     pytree of fixed shapes and types. Only the fields declared `static` compile again when they change.

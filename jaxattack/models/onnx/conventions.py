@@ -102,7 +102,7 @@ def _first_steps(graph: Graph) -> Iterator[tuple[Node, int]]:
 
 
 def _layout(graph: Graph, declared: tuple[int | None, ...]) -> str:
-    axes = (0, 1, 2, 3)
+    axes: tuple[int, ...] = (0, 1, 2, 3)
     for node, _ in _first_steps(graph):
         if node.operation == "Conv" and axes in ((0, 1, 2, 3), TO_CHANNELS_FIRST):
             return "nchw" if axes[1] == 1 else "nhwc"

@@ -123,7 +123,8 @@ def _fold_constants(graph: Graph) -> Graph:
 
 def _fold_batch_norms(graph: Graph) -> Graph:
     """Merge each batch normalisation into the convolution before it, if nothing else reads that one."""
-    constants, nodes = dict(graph.constants), {}
+    constants = dict(graph.constants)
+    nodes: dict[str, Node] = {}
     readers = collections.Counter([graph.output, *(name for node in graph.nodes for name in node.inputs)])
     for node in graph.nodes:
         before = nodes.get(node.inputs[0]) if node.operation == "BatchNormalization" else None

@@ -48,7 +48,7 @@ def _filled(call: Call, shape: Any) -> Any:
 
 @rule("Range")
 def _range(call: Call, start: Any, limit: Any, step: Any) -> Any:
-    return np.arange(call.known(start), call.known(limit), call.known(step), start.dtype)
+    return np.arange(call.known(start), call.known(limit), call.known(step), dtype=start.dtype)
 
 
 @rule("Reshape")
