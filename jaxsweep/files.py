@@ -32,6 +32,12 @@ def atomic(path: StrPath, *, text: bool = False) -> Iterator[IO[Any]]:
         partial.unlink(missing_ok=True)
 
 
+def remove_partial_files(folder: Path) -> None:
+    """Delete what `atomic` had begun in `folder` when a process was killed."""
+    for leftover in folder.glob(f".*{PARTIAL}"):
+        leftover.unlink()
+
+
 def write_text(path: StrPath, text: str) -> None:
     with atomic(path, text=True) as file:
         file.write(text)

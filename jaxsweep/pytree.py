@@ -32,7 +32,7 @@ class PyTree:
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
-        fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
+        fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))
         fixed = tuple(field.name for field in fields if field.metadata.get("static"))
         leaves = tuple(field.name for field in fields if field.name not in fixed)
 

@@ -20,7 +20,7 @@ from jax.experimental import multihost_utils
 
 from jaxsweep.devices import even_size
 from jaxsweep.errors import InputError
-from jaxsweep.files import PARTIAL, StrPath, to_json, write_json
+from jaxsweep.files import StrPath, remove_partial_files, to_json, write_json
 from jaxsweep.folder import CHUNKS, FORMAT, MANIFEST, RESULTS, Chunk, Sweep, read_manifest, write_chunk
 from jaxsweep.job import RUNS, Job, Tables
 from jaxsweep.terminal import Advance, progress_bar
@@ -109,8 +109,8 @@ def _prepare(folder: Path, job: Job, chunk_size: int | None) -> None:
         manifest = read_manifest(folder)
         if difference := next(_differences(manifest["arguments"], arguments), None):
             raise InputError(f"{folder} holds another sweep: {difference}. Choose another folder")
-        for leftover in (*folder.glob(f".*{PARTIAL}"), *folder.glob(f"{CHUNKS}/.*{PARTIAL}")):
-            leftover.unlink()
+        remove_partial_files(folder)
+        remove_partial_files(folder / CHUNKS)
     else:
         for taken in (*folder.glob(RESULTS), *folder.glob(CHUNKS), *folder.glob("summary*")):
             raise InputError(f"{folder} holds {taken.name}, which no sweep wrote. Choose another folder")

@@ -47,6 +47,10 @@ def classifier_of(model: Model, shape: tuple[int, ...]) -> Classifier:
 
 
 def checked(model: Model | BlackBox, norm: float) -> Model:
+    if isinstance(model, BlackBox):
+        raise InputError(
+            f"bounds need a Model's operations, and {model.name or 'a BlackBox'} gives only scores"
+        )
     if not isinstance(model, Model):
         raise InputError(f"bounds need a Model, whose operations they can read, not a {type(model).__name__}")
     if isinstance(norm, jax.core.Tracer):

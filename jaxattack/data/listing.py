@@ -40,6 +40,10 @@ def _hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
+def _open(path: Path) -> IO[bytes]:
+    return path.open("rb")
+
+
 def _folder(root: Path) -> Listing:
     listing: Listing = {}
 
@@ -52,7 +56,7 @@ def _folder(root: Path) -> Listing:
             if child.is_dir():
                 visit(Path(child), inside / child.name, above | {real})
             elif child.is_file() or not Path(child).exists():  # a broken link is reported when it is read
-                listing[inside / child.name] = Entry(child.path, functools.partial(Path(child).open, "rb"))
+                listing[inside / child.name] = Entry(child.path, functools.partial(_open, Path(child)))
         _check_size(root, len(listing), 0)
 
     visit(root, PurePosixPath(), frozenset())

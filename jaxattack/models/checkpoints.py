@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxattack.models.storage import read_arrays, write_arrays
 from jaxsweep.errors import InputError
+from jaxsweep.files import remove_partial_files
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 
@@ -27,5 +28,6 @@ def resume(folder: Path | None, run: str, state: Any) -> tuple[int, Any]:
             f"{folder} holds an unfinished run with another seed, data or settings: "
             f"repeat those to resume it, choose another folder, or delete {CHECKPOINT_FILE}"
         )
+    remove_partial_files(folder)
     ordered = [leaves[str(index)] for index in range(len(leaves))]
     return int(metadata["steps"]), jax.device_put(jax.tree.unflatten(jax.tree.structure(state), ordered))

@@ -132,7 +132,7 @@ def test_patch_search_finds_a_spot_off_the_grid_and_beats_random_search():
     best = 0.5 * np.linalg.norm(slopes[4:7, 5:8])
     reached = {}
     for kind in (ja.PatchSearch, ja.RandomPatch):
-        runs = [search(kind(3, 0.5, 400), slopes, seed) for seed in range(5)]
+        runs = [search(kind(3, 0.5), slopes, seed) for seed in range(5)]
         changes = np.concatenate([changes for changes, _ in runs])
         assert max(max(extent(change.any(2))) for change in changes) == 3
         assert norms(changes).max() <= 0.5 and np.median(norms(changes)) > 0.499

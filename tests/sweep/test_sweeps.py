@@ -48,7 +48,7 @@ def test_an_attack_sweep_gives_what_attack_gives(compiled):
     vary = {"epsilon": [0.05 * step for step in range(1, 20)] + [1]}
     method = ja.BIM(norm=2, steps=5)
     sweep = ja.sweep(KEY, MODEL, IMAGES[:8], LABELS[:8], method, vary=vary, chunk_size=24)
-    assert compiled("_steps") == 1
+    assert compiled("advance") == 1
     rows = {name: column[24:32] for name, column in sweep.rows.items()}
     result = ja.attack(jax.random.fold_in(KEY, 0), MODEL, IMAGES[:8], LABELS[:8], method.replace(epsilon=0.2))
     assert set(rows["epsilon"]) == {0.2} and 0 < result.success.sum() < 8
