@@ -1,7 +1,7 @@
 """Certified radii beside auto_LiRPA, which runs only from its git source: put that on PYTHONPATH.
 
-`python -m scripts.benchmarks.certification` compares the two libraries' bounds, and counts the images of
-CIFAR-10's test set that resnet_2b is verified on.
+`python -m scripts.benchmarks.certification` compares the two libraries' bounds and our methods' radii, and
+counts the images of CIFAR-10's test set that resnet_2b is verified on.
 """
 
 import importlib.util
@@ -16,6 +16,7 @@ import numpy as np
 
 import jaxattack as ja
 from jaxattack.bounds.search import TOLERANCE
+from jaxattack.models.training import train
 from scripts.benchmarks.harness import SHARED, Row, command, timed
 
 RESNET_2B = SHARED / "verification/onnx/resnet_2b.onnx"
@@ -143,14 +144,31 @@ def case_certify_mlp() -> Iterator[Row]:
     yield from _radii("mnist-mlp, L2", model, "digits", 16, 2, torch_mlp)
     images, labels = rightly_classified(model, "digits", 4)
     first, warm, radius = timed(lambda: ja.certify(model, images, labels, method="tight").radius, 1)
-    gain = radius.mean() / ja.certify(model, images, labels).radius.mean()
-    yield Row("mnist-mlp, L2, 4 tight radii", "certify", first, warm, f"{gain:.2f} times the default's")
+    yield Row("mnist-mlp, L2, 4 tight radii", "certify", first, warm, f"mean radius {radius.mean():.4g}")
 
 
 def case_certify_resnet_2b() -> Iterator[Row]:
     data = SHARED / "data/cifar10_test.npz"
     yield from _radii("resnet_2b, L∞", resnet_2b(), data, 8, math.inf, torch_resnet_2b)
     yield from _radii("resnet_2b, L2", resnet_2b(), data, 2, 2, torch_resnet_2b)
+
+
+def _one_radius(name: str, model: Any, images: np.ndarray) -> Iterator[Row]:
+    first, warm, found = timed(lambda: ja.certify(model, images[:1], model(images[:1]).argmax(1)), 1)
+    quality = f"radius {found.radius[0]:.2g}, {found.status[0]}"
+    yield Row(f"{name}, L2, 1 certified radius", "certify", first, warm, quality)
+
+
+def case_certify_cnn7() -> Iterator[Row]:
+    images, labels = ja.load_data(SHARED / "data/cifar10_test.npz", limit=512)
+    return _one_radius(
+        "CNN-7 after 4 steps", train(jax.random.key(0), "cnn7", images, labels, epochs=1), images
+    )
+
+
+def case_certify_vgg16() -> Iterator[Row]:
+    images, _ = ja.load_data(SHARED / "data/cifar10_test.npz", limit=1)
+    return _one_radius("cifar10-vgg16", ja.load_model("cifar10-vgg16"), images)
 
 
 def case_certify_command() -> Iterator[Row]:
@@ -175,6 +193,18 @@ def compare_bounds() -> None:
         print(f"{model.name}, L{norm}, ε = {epsilon:.4g}: tighter by {gains.min():.1e} to {gains.max():.1e}")
 
 
+def compare_radii() -> None:
+    model = ja.load_model("mnist-mlp")
+    images, labels = rightly_classified(model, "digits", 64)
+    for name, options in {"plain CROWN": {"box": False}, "default": {}, "tight": {"method": "tight"}}.items():
+        radius = ja.certify(model, images, labels, **options).radius
+        print(f"mnist-mlp, {len(images)} digits, {name}: mean L2 radius {radius.mean():.4f}", flush=True)
+    closest = ja.attack(jax.random.key(0), model, images, labels, ja.MinimumNorm()).l2
+    print(
+        f"The closest examples found: mean {closest.mean():.4f}, at least {min(closest / radius):.2f} radii"
+    )
+
+
 def count_verified() -> None:
     """One bound an image and radius, where `certify` would take four."""
     model, (images, labels) = resnet_2b(), ja.load_data(SHARED / "data/cifar10_test.npz")
@@ -195,4 +225,5 @@ def count_verified() -> None:
 if __name__ == "__main__":
     if HAS_PEER:
         compare_bounds()
+    compare_radii()
     count_verified()
