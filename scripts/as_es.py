@@ -120,7 +120,7 @@ def studies():
         "table-5": cifar("Table 5", 6, windows),
         "patches-resnet": rivals(SHARED / "models" / "cifar10_resnet20.onnx", 200, EARLY, 200, 1000),
         "patches-lenet": rivals(SHARED / "models" / "cifar10_lenet.onnx", 200, EARLY, 200, 1000),
-        "patches-vgg": rivals("cifar10-vgg16", 48, EARLY, 200),
+        "patches-vgg": rivals("cifar10-vgg16", 100, EARLY, 200, 1000),
     }
 
 

@@ -18,6 +18,7 @@ from jaxopt_ima.algorithms.memetic.landscape import landscape
 from jaxopt_ima.algorithms.memetic.lanes import Lanes, settle
 from jaxopt_ima.algorithms.memetic.rounds import (
     Plan,
+    aims,
     blind_targets,
     clusters,
     first_allocations,
@@ -88,8 +89,9 @@ class Memetic(Algorithm):
         # Once the few large delays are saved, the small ones that remain set the scale.
         cold = self.cold * jnp.minimum((state.lanes.cost + 1) / (problem.items * land.cost_step), 1)
         heat = plan.warmth * self.hot * jnp.exp(cooled * jnp.log(cold / self.hot))
+        target, care = aims(plan, state.archive)
         lanes, found = anneal(
-            draws, land, state.lanes, state.archive, plan.target, heat, cooled, plan.haste * self.haste
+            draws, land, state.lanes, state.archive, target, care, heat, cooled, plan.haste * self.haste
         )
         archive = offer(state.archive, found.T, evaluate(problem, found.T))
         return state._replace(done=state.done + 1, phase=phase, lanes=lanes, archive=archive)

@@ -31,16 +31,17 @@ def anneal(
     lanes: Lanes,
     archive: Archive,
     target: Array,
+    care: Array,
     heat: Array,
     cooled: Array,
     haste: Array,
 ) -> tuple[Lanes, Array]:
     """The lanes afterwards, and the allocation on each one's way that would add most to the archive.
 
-    The last four are (lanes, 1); `cooled` runs from 0 to 1.
+    The last five are (lanes, 1); `care` weighs the cost, and `cooled` runs from 0 to 1.
     """
     items, bins, size = land.problem.items, land.problem.bins, len(target)
-    coldness, rate = 1 / (heat * land.cost_step), haste * (_STRIDE / max(bins, 4))
+    coldness, rate = care / (heat * land.cost_step), haste * (_STRIDE / max(bins, 4))
 
     def sliding(first: float, last: float) -> Array:
         return first * jnp.exp(cooled * jnp.log(last / first))
