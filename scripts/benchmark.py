@@ -7,15 +7,16 @@ Each case runs in a new process with no compile cache, so that its first call in
 
 import argparse
 import dataclasses
-import importlib
 import json
 import math
 import os
 import pkgutil
+import re
 import resource
 import subprocess
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from scripts import benchmarks
 from scripts.benchmarks.harness import Row
@@ -26,13 +27,10 @@ JAX_CACHE = "JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE"
 
 
 def cases() -> Iterator[str]:
-    for found in pkgutil.iter_modules(benchmarks.__path__):
-        try:
-            module = importlib.import_module(f"{benchmarks.__name__}.{found.name}")
-        except ModuleNotFoundError as error:
-            print(f"{found.name} is skipped: {error}", file=sys.stderr)
-        else:
-            yield from (f"{found.name}:{name}" for name in vars(module) if name.startswith("case_"))
+    """Read, not imported: a new process would inherit this one's peak memory."""
+    for path in sorted(Path(benchmarks.__path__[0]).glob("*.py")):
+        names = re.findall(r"^def (case_\w+)", path.read_text(encoding="utf-8"), re.MULTILINE)
+        yield from (f"{path.stem}:{name}" for name in names)
 
 
 def run_here(case: str) -> None:

@@ -20,7 +20,7 @@ from jaxsweep.terminal import print_table
 from scripts.benchmarks.harness import SHARED
 from scripts.benchmarks.scheduling_peers import pygmo_nsga2
 
-SECONDS, LONG_SECONDS, LONG_GENERATIONS = 10, 60, 10_000
+SECONDS, LONG_SECONDS, LONG_GENERATIONS = 10, 60, 3_000
 FRESH = {7101: (100, 14, 5), 7102: (400, 12, 3), 7103: (150, 40, 10)}  # seeds that nothing was tuned on
 TIGHT = [(40, 8, 3)] * 3 + [(100, 16, 5)] * 4 + [(300, 32, 8)] * 3
 

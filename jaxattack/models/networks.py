@@ -13,6 +13,7 @@ from jaxattack.models.convolution import Geometry, Pair, convolve
 from jaxattack.models.pooling import max_pool, sum_pool
 
 VGG_BLOCKS = ((2, 1), (2, 2), (3, 4), (3, 8), (3, 8))  # convolutions, and channels in units of the width
+LARGE_LAYER = 2**26  # weights
 VGG_DENSE_HEAD_FROM = 224  # pixels; smaller images get an average and one linear layer instead
 
 
@@ -134,7 +135,9 @@ class Head(nn.Module):
         values = features.reshape(len(features), -1)
         for layer, width in enumerate(self.hidden, 1):
             dense = nn.Dense(width, kernel_init=nn.initializers.he_uniform(), name=f"dense{layer}")
-            values = nn.relu(dense(values))
+            large, values = values.shape[1] * width >= LARGE_LAYER, dense(values)
+            # On CPU, XLA fuses layers across `relu`, which for a few images slows a large one fortyfold.
+            values = jnp.where(values <= 0, 0, values) if large else nn.relu(values)
         values = nn.Dropout(self.dropout, deterministic=not training)(values)
         small = nn.initializers.variance_scaling(0.1, "fan_in", "uniform")
         return nn.Dense(self.classes, kernel_init=small, name="logits")(values)

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
+LEAST_SECONDS = 1.5
 _COMMANDS_CACHE = tempfile.TemporaryDirectory()
 
 
@@ -29,9 +30,12 @@ class Row:
 
 
 def timed(call: Callable[[], Any], repeats: int = 2) -> tuple[float, float, Any]:
-    """Seconds of the first call and of the fastest of `repeats` more, and the result."""
-    seconds = []
-    for _ in range(1 + repeats):
+    """Seconds of the first call and of the fastest later one, and the result.
+
+    There are `repeats` later calls or, unless that is 0, as many as fill `LEAST_SECONDS`.
+    """
+    seconds: list[float] = []
+    while len(seconds) <= repeats or (repeats and sum(seconds[1:]) < LEAST_SECONDS):
         start = time.perf_counter()
         result = jax.block_until_ready(call())
         seconds.append(time.perf_counter() - start)
