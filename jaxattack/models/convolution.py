@@ -17,6 +17,8 @@ from jax import Array, lax
 from jaxattack.models import winograd
 
 Pair = tuple[int, int]
+FEW_INPUTS, FEW_OUTPUTS = 16, 6  # channels, up to which blocks pay
+BLOCK = 8  # pixels
 
 
 class Geometry(NamedTuple):
@@ -85,6 +87,9 @@ def _fastest_on_cpu(images: Array, kernel: Array, geometry: Geometry) -> Array:
             return _by_taps(images, kernel, geometry)
         if geometry == Geometry(padding=((1, 1), (1, 1))) and winograd.pays(images, kernel):
             return winograd.convolve(images, kernel)
+        few_channels = kernel.shape[2] <= FEW_INPUTS and kernel.shape[3] <= FEW_OUTPUTS
+        if few_channels and geometry == Geometry(padding=geometry.padding):
+            return _by_blocks(images, kernel, geometry)
     return _direct(images, kernel, geometry)
 
 
@@ -115,6 +120,16 @@ def shifted(maps: Array, window: tuple[int, ...], geometry: Geometry, filler: fl
 def _depthwise(images: Array, kernel: Array, geometry: Geometry) -> Array:
     taps = kernel.reshape(-1, 1, 1, 1, kernel.shape[3])
     return functools.reduce(jnp.add, map(jnp.multiply, shifted(images, kernel.shape[:2], geometry), taps))
+
+
+def _by_blocks(images: Array, kernel: Array, geometry: Geometry) -> Array:
+    """Neighbouring pixels of a row as the channels of one, since few outputs leave vector registers empty."""
+    count, height, width, outputs = jax.eval_shape(lambda: _direct(images, kernel, geometry)).shape
+    spread = [jnp.pad(kernel, ((0, 0), (at, BLOCK - 1 - at), (0, 0), (0, 0))) for at in range(BLOCK)]
+    rows, (left, right) = geometry.padding
+    blocked = Geometry((1, BLOCK), (rows, (left, right + -width % BLOCK)))
+    found = _direct(images, jnp.concatenate(spread, 3), blocked)
+    return found.reshape(count, height, width + -width % BLOCK, outputs)[:, :, :width]
 
 
 def _by_taps(images: Array, kernel: Array, geometry: Geometry) -> Array:

@@ -17,6 +17,7 @@ CASES = {
         (3, 2, 2, 6),
         Geometry((2, 3), ((1, 0), (1, 2)), (1, 1), (2, 1), 2),
     ),
+    "few channels, ragged blocks": ((2, 7, 13, 6), (5, 4, 6, 3), Geometry(padding=((4, 0), (1, 2)))),
     "depthwise": ((2, 7, 6, 5), (3, 3, 1, 5), Geometry((2, 2), SAME, groups=5)),
 }
 
