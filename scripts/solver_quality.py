@@ -7,6 +7,7 @@ The best known front of a generated system is the union of long runs of every so
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 import jaxopt_ima as ima
 from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.indicators import gap, non_dominated
+from jaxopt_ima.solution import LevelSolution
 from jaxopt_ima.sweeping import LEVELS
 from jaxsweep.files import write_json
 from jaxsweep.terminal import print_table
@@ -25,7 +27,7 @@ FRESH = {7101: (100, 14, 5), 7102: (400, 12, 3), 7103: (150, 40, 10)}  # seeds t
 TIGHT = [(40, 8, 3)] * 3 + [(100, 16, 5)] * 4 + [(300, 32, 8)] * 3
 
 
-def points(level: ima.LevelSolution) -> list[tuple[float, float]]:
+def points(level: LevelSolution) -> list[tuple[float, float]]:
     return [(point.utilization, point.cost) for point in level.front]
 
 
@@ -52,6 +54,7 @@ def gaps(name: str, system: ima.System, known: dict[str, list]) -> list[tuple]:
         best = non_dominated(np.concatenate([known[level.level], *fronts]))
         shares = [f"{gap(front, True, best):.2%}" if len(front) else "nothing feasible" for front in fronts]
         rows.append((name, level.level, level.status, *shares))
+        print(*rows[-1], file=sys.stderr)
     return rows
 
 
