@@ -48,7 +48,7 @@ def case_growth() -> Iterator[Row]:
             algorithm = ALGORITHMS.build(name, {"population_size": size})
             first, warm, fronts = timed(functools.partial(many, keys, problem, algorithm))
             pace = f"{warm / np.sum(fronts.evaluations) * 1e9:.0f} ns an evaluation"
-            yield Row(f"paper tasks, {runs} × population {size:,}", name, first, warm, pace)
+            yield Row(f"paper tasks, {runs} × population {size:,}, {name}", name, first, warm, pace)
 
 
 def case_compare_command() -> Iterator[Row]:
