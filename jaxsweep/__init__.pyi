@@ -1,3 +1,3 @@
 from .errors import InputError as InputError
-from .folder import Sweep as Sweep
-from .folder import load as load
+from .runs.folder import Sweep as Sweep
+from .runs.folder import load as load

@@ -19,7 +19,7 @@ import jaxattack as ja
 from jaxattack.reports.findings import MEASURES, measures
 from jaxsweep.errors import InputError
 from jaxsweep.files import write_csv
-from jaxsweep.terminal import print_table
+from jaxsweep.ui.terminal import print_table
 from scripts.samples import SHARED, load_split, rightly_classified
 
 EARLY = 50  # the budget at which ρ is taken

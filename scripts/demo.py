@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 
 import jaxattack as ja
 import jaxopt_ima as ima
-from jaxsweep.pages import new_figure, save_figure
-from jaxsweep.terminal import print_table
+from jaxsweep.ui.pages import new_figure, save_figure
+from jaxsweep.ui.terminal import print_table
 
 DIGITS, SHOWN, TAU = 64, 8, 0.6
 

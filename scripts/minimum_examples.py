@@ -18,10 +18,10 @@ import numpy as np
 
 import jaxattack as ja
 from jaxattack.models.catalogue import model_names
-from jaxattack.models.training import train
+from jaxattack.training.trainer import train
 from jaxsweep.errors import InputError
 from jaxsweep.files import write_csv
-from jaxsweep.terminal import print_table
+from jaxsweep.ui.terminal import print_table
 from scripts import minimum_examples_paper as paper
 from scripts.samples import SHARED, load_split, rightly_classified
 

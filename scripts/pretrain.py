@@ -18,9 +18,9 @@ import typer
 from jaxattack import load_data, load_model
 from jaxattack.data import Dataset, open_data
 from jaxattack.data.downloads import CIFAR10_NAMES, DIGIT_NAMES
-from jaxattack.models import training
-from jaxattack.models.accuracy import accuracy, in_batches
 from jaxattack.models.catalogue import IMAGENET, IMAGENET_REPOSITORY, find_card
+from jaxattack.training import trainer as training
+from jaxattack.training.accuracy import accuracy, in_batches
 from scripts.benchmarks.harness import SHARED
 
 RECIPES: dict[str, dict[str, Any]] = {

@@ -15,9 +15,9 @@ import jaxopt_ima
 import jaxsweep
 from jaxattack.attacks import ATTACKS
 from jaxopt_ima.algorithms import ALGORITHMS
-from jaxsweep.cli import application
 from jaxsweep.files import write_text
 from jaxsweep.registry import Registry
+from jaxsweep.ui.cli import application
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "reference.md"
 INTRODUCTION = """# Reference

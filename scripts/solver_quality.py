@@ -14,11 +14,11 @@ import numpy as np
 
 import jaxopt_ima as ima
 from jaxopt_ima.algorithms import ALGORITHMS
-from jaxopt_ima.indicators import gap, non_dominated
-from jaxopt_ima.solution import LevelSolution
-from jaxopt_ima.sweeping import LEVELS
+from jaxopt_ima.solving.solution import LevelSolution
+from jaxopt_ima.study.indicators import gap, non_dominated
+from jaxopt_ima.study.sweeping import LEVELS
 from jaxsweep.files import write_json
-from jaxsweep.terminal import print_table
+from jaxsweep.ui.terminal import print_table
 from scripts.benchmarks.harness import SHARED
 from scripts.benchmarks.scheduling_peers import pygmo_nsga2
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxattack.inputs import LEVELS
-from jaxattack.models.model import Model
+from jaxattack.core.inputs import LEVELS
+from jaxattack.core.model import Model
 from jaxsweep.pytree import PyTree, static
 
 UNTARGETED = -1

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxattack.inputs import LEVELS
-from jaxattack.metrics import length
+from jaxattack.core.inputs import LEVELS
+from jaxattack.core.metrics import length
 
 Size = Callable[[Array], Array]
 """How large a change is: 0 for none, and about twice as much for twice the change."""

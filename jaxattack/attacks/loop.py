@@ -18,8 +18,8 @@ from jaxattack.attacks.base import (
     ScoreAttack,
     margin,
 )
-from jaxattack.inputs import LEVELS, as_pixels
-from jaxattack.models.model import Model
+from jaxattack.core.inputs import LEVELS, as_pixels
+from jaxattack.core.model import Model
 
 CONFIRMED = -CROSSING / 2
 """The margin under which a re-check accepts an example: half the crossing is left to rounding."""

@@ -14,7 +14,7 @@ from jaxattack.bounds.plan import Options, make_plan
 from jaxattack.bounds.propagation import in_full_precision, is_traced
 from jaxattack.bounds.regions import Interval, Region
 from jaxattack.bounds.scores import both_bounds
-from jaxattack.graph import trace
+from jaxattack.core.graph import trace
 from jaxsweep.errors import InputError
 
 

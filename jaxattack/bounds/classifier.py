@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxattack.bounds.network import Network, build
-from jaxattack.graph import find_logits, trace
-from jaxattack.metrics import NORMS
-from jaxattack.models.model import BlackBox, Model, as_scores
+from jaxattack.core.graph import find_logits, trace
+from jaxattack.core.metrics import NORMS
+from jaxattack.core.model import BlackBox, Model, as_scores
 from jaxsweep.errors import InputError
 
 

@@ -12,8 +12,8 @@ from jax import Array, lax
 
 from jaxattack.bounds.nodes import Node, UnsupportedOperation
 from jaxattack.bounds.regions import Interval
-from jaxattack.graph import Operation, Value
-from jaxattack.models.convolution import Geometry, convolve, convolve_transposed
+from jaxattack.core.convolution import Geometry, convolve, convolve_transposed
+from jaxattack.core.graph import Operation, Value
 
 _IDENTITIES = {"copy", "copy_p", "stop_gradient", "convert_element_type", "name", "sharding_constraint"}
 # Each entry of the result is a different entry of the operand, or a constant.

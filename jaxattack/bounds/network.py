@@ -14,7 +14,7 @@ from jaxattack.bounds import piecewise
 from jaxattack.bounds.activations import Activation, Curve, Maximum, Relu, sigmoid_touching, tanh_touching
 from jaxattack.bounds.linear import Linear, Scale, linear_node
 from jaxattack.bounds.nodes import Node, UnsupportedOperation, Values
-from jaxattack.graph import Graph, Operation, Value, sigmoid_exponent
+from jaxattack.core.graph import Graph, Operation, Value, sigmoid_exponent
 
 Rule = tuple[tuple[Value, ...], Callable[..., Node]]  # the values it needs, and a node from their nodes
 

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxattack.bounds.activations import Curve
 from jaxattack.bounds.nodes import Node, UnsupportedOperation
-from jaxattack.graph import Operation, Value
+from jaxattack.core.graph import Operation, Value
 
 BENDS = {"max", "min", "clamp", "abs", "select_n", "mul", "sign"}  # if enough of their operands vary
 _COMPARISONS = {"gt", "ge", "lt", "le"}

@@ -17,9 +17,9 @@ from jaxattack.bounds.plan import Options, Plan, make_plan
 from jaxattack.bounds.propagation import Enclosure, Known, Problem, in_full_precision, rounding
 from jaxattack.bounds.regions import Region
 from jaxattack.bounds.search import largest_radius
-from jaxattack.inputs import LEVELS, as_pixels
-from jaxattack.metrics import length
-from jaxattack.models.model import Model
+from jaxattack.core.inputs import LEVELS, as_pixels
+from jaxattack.core.metrics import length
+from jaxattack.core.model import Model
 from jaxsweep.errors import InputError
 
 STATUSES = {

@@ -13,7 +13,7 @@ from jaxattack.bounds.plan import Options, Plan, make_plan
 from jaxattack.bounds.propagation import Problem, in_full_precision, rounding
 from jaxattack.bounds.regions import Interval, Region
 from jaxattack.bounds.tight import tight_falls
-from jaxattack.models.model import Model
+from jaxattack.core.model import Model
 
 PAIRED_CLASSES = 16  # up to here, probabilities are bounded through the difference of each pair of logits
 

@@ -11,16 +11,16 @@ import typer
 
 from jaxattack.attacks import ATTACKS
 from jaxattack.cli.options import Inputs, with_inputs
-from jaxsweep.cli import JsonOption, SeedOption, SetOption
 from jaxsweep.errors import InputError, suggest
 from jaxsweep.files import to_json
 from jaxsweep.registry import parse_settings, parse_value
-from jaxsweep.terminal import print_table
+from jaxsweep.ui.cli import JsonOption, SeedOption, SetOption
+from jaxsweep.ui.terminal import print_table
 
 if TYPE_CHECKING:
     from jaxattack.attacks.base import Attack
+    from jaxattack.driver.opening import Subject
     from jaxattack.driver.results import AttackResult
-    from jaxattack.opening import Subject
 
 FORMAT_VERSION = 1
 BAR_WIDTH = 40
@@ -146,7 +146,7 @@ def _class_index(text: str, subject: "Subject") -> int:
 
 def _ready(subject: "Subject", target: int | None, quantize: bool) -> tuple["Subject", list[int]]:
     """The images as the attack will see them, and their places in the data."""
-    from jaxattack.inputs import as_pixels
+    from jaxattack.core.inputs import as_pixels
     from jaxattack.reports.examples import to_bytes
 
     kept = [index for index, label in enumerate(subject.labels) if label != target]
@@ -162,8 +162,8 @@ def _findings(
     subject: "Subject", indices: list[int], method: "Attack", result: "AttackResult"
 ) -> dict[str, Any]:
     from jaxattack.attacks.base import ScoreAttack
-    from jaxattack.attacks.patches import PatchAttack
-    from jaxattack.attacks.pixels import PixelAttack
+    from jaxattack.attacks.score.patches import PatchAttack
+    from jaxattack.attacks.score.pixels import PixelAttack
     from jaxattack.reports.findings import changed_pixels, measures, success_curve
 
     columns = {"index": indices, "label": subject.labels, **result.columns()}

@@ -7,14 +7,14 @@ import typer
 
 from jaxattack.cli.evaluate import parse_epsilons, parse_norm
 from jaxattack.cli.options import Inputs, with_inputs
-from jaxsweep.cli import JsonOption
 from jaxsweep.errors import InputError
 from jaxsweep.files import to_json, write_csv, write_json
-from jaxsweep.terminal import print_table
+from jaxsweep.ui.cli import JsonOption
+from jaxsweep.ui.terminal import print_table
 
 if TYPE_CHECKING:
-    from jaxattack.certification import Certificate
-    from jaxattack.opening import Subject
+    from jaxattack.driver.certification import Certificate
+    from jaxattack.driver.opening import Subject
 
 FORMAT_VERSION = 1
 LISTED_IMAGES = 20
@@ -57,7 +57,7 @@ def command(
     if out is not None:  # an unwritable folder should show before the work, not after it
         out.mkdir(parents=True, exist_ok=True)
 
-    from jaxattack.certification import certify
+    from jaxattack.driver.certification import certify
 
     certificate = certify(
         subject.model,
@@ -124,7 +124,7 @@ def _summary(
 
 
 def _show(summary: dict[str, Any]) -> None:
-    from jaxattack.metrics import norm_name
+    from jaxattack.core.metrics import norm_name
 
     if summary["images"] <= LISTED_IMAGES:
         rows = [{**row, "radius": float(row["radius"])} for row in summary["results"]]

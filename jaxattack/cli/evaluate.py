@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal
 import typer
 
 from jaxattack.cli.options import Inputs, with_inputs
-from jaxsweep.cli import JsonOption, SeedOption
 from jaxsweep.errors import InputError
 from jaxsweep.files import to_json
 from jaxsweep.registry import parse_value
-from jaxsweep.terminal import print_table
+from jaxsweep.ui.cli import JsonOption, SeedOption
+from jaxsweep.ui.terminal import print_table
 
 MANY_IMAGES = 2000
 
@@ -63,8 +63,8 @@ def command(
 
     import jax
 
-    from jaxattack.evaluation import evaluate
-    from jaxattack.metrics import norm_name
+    from jaxattack.core.metrics import norm_name
+    from jaxattack.driver.evaluation import evaluate
 
     evaluation = evaluate(
         jax.random.key(seed),

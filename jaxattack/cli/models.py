@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from jaxsweep.cli import JsonOption
 from jaxsweep.files import to_json
-from jaxsweep.terminal import print_table
+from jaxsweep.ui.cli import JsonOption
+from jaxsweep.ui.terminal import print_table
 
 
 def command(

@@ -11,7 +11,7 @@ import typer
 from jaxsweep.errors import InputError
 
 if TYPE_CHECKING:
-    from jaxattack.opening import Subject
+    from jaxattack.driver.opening import Subject
 
 DEFAULT_MODEL = "mnist-mlp"
 DEFAULT_DATA = "digits"
@@ -83,7 +83,7 @@ class Inputs(DataOptions):
 
     def open(self, model: str | None = None, batch_size: int | None = None) -> "Subject":
         """Load the model (or another) and the data, and show clean accuracy on standard error."""
-        from jaxattack.opening import open_subject
+        from jaxattack.driver.opening import open_subject
 
         onnx = {
             "layout": self.layout,

@@ -6,10 +6,10 @@ import typer
 
 from jaxattack.attacks import ATTACKS
 from jaxattack.cli.options import DEFAULT_MODEL, Inputs, with_inputs
-from jaxsweep import command as shared
-from jaxsweep.cli import JsonOption, SeedOption, SetOption
 from jaxsweep.errors import InputError
 from jaxsweep.registry import parse_settings, parse_vary
+from jaxsweep.runs import command as shared
+from jaxsweep.ui.cli import JsonOption, SeedOption, SetOption
 
 
 @with_inputs
@@ -47,7 +47,7 @@ def command(
     import jax
     import numpy as np
 
-    from jaxattack.sweeping import sweep
+    from jaxattack.driver.sweeping import sweep
 
     first, *others = subjects.values()
     if not all(

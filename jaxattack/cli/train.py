@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from jaxattack.cli.options import DataOption, DataOptions, with_inputs
-from jaxsweep.cli import JsonOption, SeedOption
 from jaxsweep.errors import InputError
 from jaxsweep.files import to_json
+from jaxsweep.ui.cli import JsonOption, SeedOption
 
 
 @with_inputs
@@ -72,7 +72,7 @@ def command(
 
     import jax
 
-    from jaxattack.models.training import train
+    from jaxattack.training.trainer import train
 
     train(
         jax.random.key(seed),

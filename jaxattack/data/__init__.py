@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxattack.core.inputs import as_images
 from jaxattack.data import arrays, downloads, folders
 from jaxattack.data.classes import Classes, number_labels, read_classes
 from jaxattack.data.dataset import Dataset, Found, rank_in_class
 from jaxattack.data.fitting import Fit, Size, as_size
-from jaxattack.inputs import as_images
 from jaxsweep.errors import InputError, suggest
 from jaxsweep.files import StrPath
 

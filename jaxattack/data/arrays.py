@@ -10,9 +10,9 @@ from typing import IO
 
 import numpy as np
 
+from jaxattack.core.inputs import as_images
 from jaxattack.data.dataset import Found
 from jaxattack.data.tables import read_label_column
-from jaxattack.inputs import as_images
 from jaxsweep.errors import InputError
 
 SUFFIXES = (".npz", ".npy")

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxattack.core.inputs import as_labels
 from jaxattack.data.dataset import Found
 from jaxattack.data.tables import LABEL_HEADINGS, SUFFIXES, decode, heading, plain, split_rows
-from jaxattack.inputs import as_labels
 from jaxsweep.errors import InputError, suggest
 from jaxsweep.files import StrPath
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxattack.cache import cache_folder
+from jaxattack.core.cache import cache_folder
 from jaxattack.data.dataset import Found
 from jaxsweep.errors import InputError
 

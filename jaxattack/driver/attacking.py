@@ -9,15 +9,15 @@ import numpy as np
 from jax import Array
 
 from jaxattack.attacks.base import UNTARGETED, Attack, Goal, ScoreAttack
+from jaxattack.core.inputs import LEVELS, as_images, as_labels
+from jaxattack.core.model import BlackBox, Model
 from jaxattack.driver.pool import Harvest, Pool
 from jaxattack.driver.recheck import margins_of, recheck, unattacked
 from jaxattack.driver.results import AttackResult
 from jaxattack.driver.scoring import ModelScorer, Scorer, scorer_for
-from jaxattack.inputs import LEVELS, as_images, as_labels
-from jaxattack.models.model import BlackBox, Model
 from jaxsweep.devices import Devices
 from jaxsweep.errors import InputError
-from jaxsweep.terminal import progress_bar
+from jaxsweep.ui.terminal import progress_bar
 
 
 def attack(
@@ -62,7 +62,7 @@ def attack(
     if floors is not None:
         floor[:] = floors
     elif method.floor_norm is not None:
-        from jaxattack.certification import certify
+        from jaxattack.driver.certification import certify
 
         floor[:] = certify(model, images, labels, norm=method.floor_norm, progress=progress).radius
     goals = Goal(images, labels, targets, margins_of(logits, labels, targets), floor, quantize)  # type: ignore[arg-type]

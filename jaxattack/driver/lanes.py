@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxattack.attacks import loop
 from jaxattack.attacks.base import Attack, Found, Goal, ScoreAttack
-from jaxattack.models.model import Model
+from jaxattack.core.model import Model
 from jaxsweep.devices import Devices, spread
 
 

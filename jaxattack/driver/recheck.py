@@ -8,11 +8,11 @@ from jax import Array
 
 from jaxattack.attacks.base import UNTARGETED, Attack, Goal, Limits
 from jaxattack.attacks.loop import CONFIRMED
+from jaxattack.core.inputs import LEVELS
+from jaxattack.core.metrics import ssim
 from jaxattack.driver.pool import Harvest
 from jaxattack.driver.results import DISTANCES, STATUSES, AttackResult
 from jaxattack.driver.scoring import Scorer, count_in, disagree
-from jaxattack.inputs import LEVELS
-from jaxattack.metrics import ssim
 
 BUDGET_ROUNDING = 1e-5  # relative
 EXACT_RADIUS = 1e-4  # relative

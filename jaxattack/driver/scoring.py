@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxattack.models.model import BlackBox, Model, as_scores, look_like_probabilities, to_logits
+from jaxattack.core.model import BlackBox, Model, as_scores, look_like_probabilities, to_logits
 from jaxsweep.devices import Devices, intermediate_sizes, replicate, spread, working_bytes
 from jaxsweep.errors import InputError
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from jaxattack.cache import cache_folder
+from jaxattack.core.cache import cache_folder
 from jaxattack.models.card import CARD_FILE, WEIGHTS_FILE, Card, read_card
 from jaxattack.models.storage import Weights, read_arrays, to_float, write_arrays
 from jaxsweep.errors import InputError

@@ -13,7 +13,7 @@ from jaxsweep.errors import InputError, suggest
 from jaxsweep.files import StrPath
 
 if TYPE_CHECKING:
-    from jaxattack.models.model import BlackBox, Model
+    from jaxattack.core.model import BlackBox, Model
 
 Kind = Literal["card", "onnx", "python"]
 PYTHON_SOURCE = re.compile(r"(?P<module>.+\.py|[^\W\d][\w.]*):(?P<name>[^\W\d]\w*)")
@@ -64,7 +64,7 @@ def kind_of(source: str) -> Kind:
 
 
 def _from_python(source: str) -> "Model | BlackBox":
-    from jaxattack.models.model import BlackBox, Model
+    from jaxattack.core.model import BlackBox, Model
 
     module, _, name = source.rpartition(":")
     is_file = module.endswith(".py")

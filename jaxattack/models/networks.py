@@ -8,9 +8,9 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from jaxattack.core.convolution import Geometry, Pair, convolve
+from jaxattack.core.pooling import max_pool, sum_pool
 from jaxattack.models.card import Card, parse_architecture
-from jaxattack.models.convolution import Geometry, Pair, convolve
-from jaxattack.models.pooling import max_pool, sum_pool
 
 VGG_BLOCKS = ((2, 1), (2, 2), (3, 4), (3, 8), (3, 8))  # convolutions, and channels in units of the width
 LARGE_LAYER = 2**26  # weights

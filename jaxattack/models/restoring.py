@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
+from jaxattack.core.model import Model
 from jaxattack.models.card import Card
-from jaxattack.models.model import Model
 from jaxattack.models.networks import Classifier, build_network
 from jaxattack.models.storage import Weights
 from jaxsweep.errors import InputError

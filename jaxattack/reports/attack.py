@@ -7,12 +7,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from jaxattack.core.model import BlackBox
+from jaxattack.driver.opening import Subject
 from jaxattack.driver.results import STATUSES, AttackResult
-from jaxattack.models.model import BlackBox
-from jaxattack.opening import Subject
 from jaxattack.reports.examples import PNG_CHANNELS, save_examples
 from jaxsweep.files import write_csv, write_json
-from jaxsweep.pages import figure_uri, new_figure, save_figure, write_page
+from jaxsweep.ui.pages import figure_uri, new_figure, save_figure, write_page
 
 
 def write_attack(

@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from jaxattack.evaluation import Evaluation
-from jaxattack.metrics import norm_name
+from jaxattack.core.metrics import norm_name
+from jaxattack.driver.evaluation import Evaluation
 from jaxattack.reports.examples import save_examples, to_eight_bits, to_png
 from jaxsweep.files import StrPath, write_csv, write_json
-from jaxsweep.pages import figure_uri, new_figure, png_uri, write_page
+from jaxsweep.ui.pages import figure_uri, new_figure, png_uri, write_page
 
 GALLERY = 12
 _CURVE_POINTS = 400

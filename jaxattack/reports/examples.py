@@ -9,11 +9,11 @@ import numpy as np
 from PIL import Image
 
 from jaxattack.attacks.base import CROSSING, UNTARGETED
-from jaxattack.attacks.descent import COARSENESS
+from jaxattack.attacks.gradient.descent import COARSENESS
+from jaxattack.core.inputs import LEVELS, as_pixels
+from jaxattack.core.model import BlackBox, Model
 from jaxattack.driver.recheck import margins_of
 from jaxattack.driver.scoring import scorer_for
-from jaxattack.inputs import LEVELS, as_pixels
-from jaxattack.models.model import BlackBox, Model
 from jaxsweep.files import StrPath, atomic
 
 PNG_CHANNELS = (1, 2, 3, 4)

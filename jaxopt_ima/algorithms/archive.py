@@ -12,9 +12,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ima.algorithms.base import Front
-from jaxopt_ima.arrays import product, take
-from jaxopt_ima.evaluation import Scores
-from jaxopt_ima.problem import Problem
+from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.arrays import product, take
+from jaxopt_ima.problems.fitness import Scores
 
 
 class Archive(NamedTuple):

@@ -7,7 +7,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_ima.problem import Problem
+from jaxopt_ima.problems.allocation import Problem
 from jaxsweep.pytree import PyTree, static, traced
 
 

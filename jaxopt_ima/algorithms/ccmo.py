@@ -8,7 +8,7 @@ from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolutionary.generation import Population, State, random_at_first
 from jaxopt_ima.algorithms.evolutionary.survival import by_strength_and_density, survivors
 from jaxopt_ima.algorithms.nsga2 import Genetic
-from jaxopt_ima.problem import Problem
+from jaxopt_ima.problems.allocation import Problem
 
 
 class CCMO(Genetic):

@@ -6,8 +6,8 @@ from jax import Array
 from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolutionary.decomposition import Decomposition
 from jaxopt_ima.algorithms.evolutionary.generation import Population, State
-from jaxopt_ima.arrays import product
-from jaxopt_ima.problem import Problem
+from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.arrays import product
 from jaxsweep.pytree import traced
 
 

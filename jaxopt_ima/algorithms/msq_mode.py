@@ -13,9 +13,9 @@ from jaxopt_ima.algorithms.evolutionary.generation import Evolutionary, Populati
 from jaxopt_ima.algorithms.evolutionary.genes import chaotic_genes, uniform_genes
 from jaxopt_ima.algorithms.evolutionary.settling import has_settled, new_history, record
 from jaxopt_ima.algorithms.evolutionary.variation import differential, distinct_others
-from jaxopt_ima.arrays import computed_once, in_any_run, product, take
-from jaxopt_ima.evaluation import Scores
-from jaxopt_ima.problem import Problem
+from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.arrays import computed_once, in_any_run, product, take
+from jaxopt_ima.problems.fitness import Scores
 from jaxsweep.pytree import static, traced
 
 

@@ -7,8 +7,8 @@ from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolutionary.generation import Evolutionary, Population, State, random_at_first
 from jaxopt_ima.algorithms.evolutionary.survival import by_front_and_crowding, survivors, tournament
 from jaxopt_ima.algorithms.evolutionary.variation import crossover, mutate
-from jaxopt_ima.arrays import take
-from jaxopt_ima.problem import Problem
+from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.arrays import take
 from jaxsweep.pytree import static, traced
 
 

@@ -9,8 +9,8 @@ from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolutionary.decomposition import Decomposition
 from jaxopt_ima.algorithms.evolutionary.generation import Population, State
 from jaxopt_ima.algorithms.evolutionary.settling import has_settled, new_history, record
-from jaxopt_ima.arrays import product
-from jaxopt_ima.problem import Problem
+from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.arrays import product
 from jaxsweep.pytree import static, traced
 
 

@@ -1,6 +1,6 @@
 """The `jaxopt-ima` command. Each module here that defines `command` is a subcommand."""
 
-from jaxsweep.cli import run
+from jaxsweep.ui.cli import run
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 import typer
 
 from jaxopt_ima.cli import options
-from jaxsweep.cli import JsonOption
+from jaxsweep.ui.cli import JsonOption
 
 
 def command(
@@ -17,11 +17,11 @@ def command(
     out: options.ReportOption = None,
 ) -> None:
     """Verify an allocation in exact arithmetic: each broken rule, and each task's slack."""
-    from jaxopt_ima.design import summary
-    from jaxopt_ima.design.allocations import read_allocation
-    from jaxopt_ima.design.choice import parse_picks
-    from jaxopt_ima.design.report import write_results
-    from jaxopt_ima.design.verdict import check
+    from jaxopt_ima.formats.allocations import read_allocation
+    from jaxopt_ima.reports import summary
+    from jaxopt_ima.reports.design import write_results
+    from jaxopt_ima.solving.choice import parse_picks
+    from jaxopt_ima.spec.design import check
     from jaxsweep.files import to_json
 
     system = options.open_system(file, column)

@@ -8,10 +8,10 @@ import typer
 
 from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.cli.options import ColumnOption, OptionalSystemArgument, open_system
-from jaxsweep.cli import JsonOption, SeedOption, SetOption
 from jaxsweep.files import to_json
 from jaxsweep.registry import parse_settings
-from jaxsweep.terminal import print_table
+from jaxsweep.ui.cli import JsonOption, SeedOption, SetOption
+from jaxsweep.ui.terminal import print_table
 
 
 def command(
@@ -43,8 +43,8 @@ def command(
     fixed = {"population_size": population, "generations": generations, **parse_settings(settings)}
     import jax
 
+    from jaxopt_ima.reports.comparison import HEADER, TITLES, table, write_comparison
     from jaxopt_ima.study.comparison import PAPER, compare
-    from jaxopt_ima.study.report import HEADER, TITLES, table, write_comparison
 
     methods = ALGORITHMS.build_all(algorithm or PAPER, fixed)
     if out:  # a folder that can't be made is reported before the runs, not after

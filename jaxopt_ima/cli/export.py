@@ -28,11 +28,11 @@ def command(
     ] = None,
 ) -> None:
     """Write a node's ARINC 653 XML, or another kernel's format, from a feasible allocation."""
-    from jaxopt_ima.design.allocations import read_allocation
-    from jaxopt_ima.design.choice import parse_picks
-    from jaxopt_ima.design.export import configuration, file_names
-    from jaxopt_ima.design.verdict import check
-    from jaxopt_ima.system import as_name
+    from jaxopt_ima.formats.allocations import read_allocation
+    from jaxopt_ima.reports.export import configuration, file_names
+    from jaxopt_ima.solving.choice import parse_picks
+    from jaxopt_ima.spec.design import check
+    from jaxopt_ima.spec.system import as_name
     from jaxsweep.files import write_text
 
     system = options.open_system(file, column)

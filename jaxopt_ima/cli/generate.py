@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from jaxsweep.cli import SeedOption
 from jaxsweep.errors import InputError
 from jaxsweep.files import to_json, write_json
+from jaxsweep.ui.cli import SeedOption
 
 
 def command(
@@ -21,7 +21,7 @@ def command(
     out: Annotated[Path | None, typer.Option(help="A .json or .yaml file; else standard output.")] = None,
 ) -> None:
     """Make up a system of any size that is sure to have an allocation."""
-    from jaxopt_ima.generator import planted
+    from jaxopt_ima.spec.generator import planted
 
     if out and out.suffix.lower() not in (".json", ".yaml", ".yml"):  # JSON is YAML too
         raise InputError(f"--out takes a .json or .yaml file, not {out}")

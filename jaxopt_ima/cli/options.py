@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from jaxsweep.errors import InputError
-from jaxsweep.terminal import print_table
+from jaxsweep.ui.terminal import print_table
 
 if TYPE_CHECKING:
-    from jaxopt_ima.design.verdict import Design
-    from jaxopt_ima.system import System
+    from jaxopt_ima.spec.design import Design
+    from jaxopt_ima.spec.system import System
 
 FORMATS = "JSON, YAML, TOML, xlsx, or a folder of CSV tables"
 SystemArgument = Annotated[Path, typer.Argument(metavar="FILE", help=f"The system: {FORMATS}.")]
@@ -47,7 +47,7 @@ ReportOption = Annotated[
 
 def open_system(file: Path | None, columns: Iterable[str] | None = None) -> "System":
     """The system in `file`, or the paper's. Imports no JAX, so that a fault in the file shows at once."""
-    from jaxopt_ima.reading import example, load
+    from jaxopt_ima.formats.reading import example, load
 
     headings = {}
     for text in columns or ():
@@ -60,7 +60,7 @@ def open_system(file: Path | None, columns: Iterable[str] | None = None) -> "Sys
 
 def move_limit(system: "System", earlier: Path | None, max_moves: int | None) -> dict[str, Any]:
     """The arguments of `solve` and `check` for --from and --max-moves."""
-    from jaxopt_ima.design.allocations import read_allocation
+    from jaxopt_ima.formats.allocations import read_allocation
 
     if earlier is not None:
         return {"origin": read_allocation(system, earlier, earlier=True)[0], "max_moves": max_moves or 0}
@@ -70,14 +70,14 @@ def move_limit(system: "System", earlier: Path | None, max_moves: int | None) ->
 
 
 def print_rows(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
-    from jaxopt_ima.design.summary import table
+    from jaxopt_ima.reports.summary import table
 
     if rows:
         print_table(title, *table(rows))
 
 
 def print_loads(design: "Design") -> None:
-    from jaxopt_ima.design.summary import units_line
+    from jaxopt_ima.reports.summary import units_line
 
     print_rows(f"Partitions{units_line(design.system)}", design.load_rows("tasks"))
     print_rows(f"Nodes{units_line(design.system)}", design.load_rows("partitions"))

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from jaxopt_ima.cli import options
-from jaxsweep.cli import JsonOption, SeedOption, SetOption
 from jaxsweep.registry import parse_settings
+from jaxsweep.ui.cli import JsonOption, SeedOption, SetOption
 
 if TYPE_CHECKING:
-    from jaxopt_ima.design.verdict import Design
-    from jaxopt_ima.solution import Solution
+    from jaxopt_ima.solving.solution import Solution
+    from jaxopt_ima.spec.design import Design
 
 MAX_POINTS = 20  # rows of a front on the terminal
 
@@ -38,9 +38,9 @@ def command(
     out: options.ReportOption = None,
 ) -> None:
     """Find both Pareto fronts, and recommend one design."""
-    from jaxopt_ima.design.choice import allocation_of, choose, parse_picks
-    from jaxopt_ima.design.report import write_results
-    from jaxopt_ima.design.verdict import check
+    from jaxopt_ima.reports.design import write_results
+    from jaxopt_ima.solving.choice import allocation_of, choose, parse_picks
+    from jaxopt_ima.spec.design import check
     from jaxsweep.files import to_json, write_json
 
     system, picks = options.open_system(file, column), parse_picks(pick or ())
@@ -49,7 +49,7 @@ def command(
         out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out).close()
 
-    from jaxopt_ima.solver import solve
+    from jaxopt_ima.solving.solver import solve
 
     parameters = {"population_size": population, "generations": generations, **parse_settings(settings)}
     solution = solve(
@@ -78,7 +78,7 @@ def command(
 
 
 def _print(solution: "Solution", chosen: Mapping[str, int], design: "Design") -> None:
-    from jaxopt_ima.design import summary
+    from jaxopt_ima.reports import summary
 
     for level in solution:
         rows, lines = summary.front_rows(level, chosen.get(level.level)), list(summary.remarks(level))

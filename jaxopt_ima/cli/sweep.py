@@ -7,9 +7,9 @@ import typer
 
 from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.cli.options import ColumnOption, open_system
-from jaxsweep import command as shared
-from jaxsweep.cli import JsonOption, SeedOption, SetOption
 from jaxsweep.registry import parse_settings, parse_vary
+from jaxsweep.runs import command as shared
+from jaxsweep.ui.cli import JsonOption, SeedOption, SetOption
 
 
 def command(
@@ -49,7 +49,7 @@ def command(
     shared.join(distributed, coordinator, processes, process)
     import jax
 
-    from jaxopt_ima.sweeping import sweep
+    from jaxopt_ima.study.sweeping import sweep
 
     result = sweep(
         jax.random.key(seed),

@@ -1,1 +1,1 @@
-"""From files as people save them to plain data. `jaxopt_ima.reading` validates the result."""
+"""From files as people save them to plain data. `jaxopt_ima.formats.reading` validates the result."""

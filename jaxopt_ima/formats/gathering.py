@@ -14,7 +14,7 @@ from jaxopt_ima.formats.documents import read_document
 from jaxopt_ima.formats.sheets import TEXT_TABLES, WORKBOOKS, Grid, open_workbook, read_csv
 from jaxopt_ima.formats.tables import Table, log
 from jaxopt_ima.formats.units import EXACT, QUANTITIES, digits, scale
-from jaxopt_ima.system import FIELDS, GROUPS, MAX_ROWS, REQUIRED, as_name
+from jaxopt_ima.spec.system import FIELDS, GROUPS, MAX_ROWS, REQUIRED, as_name
 from jaxsweep.errors import InputError, suggest
 
 SETTINGS = {"units": ("time", "memory"), "weights": ("tasks", "partitions")}

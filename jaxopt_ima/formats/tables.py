@@ -12,7 +12,7 @@ from typing import Any
 from jaxopt_ima.formats.numbers import NumberReader
 from jaxopt_ima.formats.sheets import Cell, Grid
 from jaxopt_ima.formats.units import QUANTITIES, UNSCALED, scale
-from jaxopt_ima.system import FIELDS, MAX_ROWS, REQUIRED, Fault
+from jaxopt_ima.spec.system import FIELDS, MAX_ROWS, REQUIRED, Fault
 from jaxsweep.errors import InputError
 
 log = logging.getLogger("jaxopt_ima")

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
-from jaxopt_ima.level import Level
 from jaxopt_ima.solving.level_solver import LevelSolver, Outcome
 from jaxopt_ima.solving.replicas import solve_tied
+from jaxopt_ima.spec.level import Level
 
 
 def solve_levels(solver: LevelSolver, levels: Sequence[Level]) -> Sequence[Outcome]:

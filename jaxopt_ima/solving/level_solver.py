@@ -6,16 +6,16 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxopt_ima.checker import Evaluation, evaluate
-from jaxopt_ima.level import Level
-from jaxopt_ima.solution import Status
-from jaxopt_ima.solving import milp
 from jaxopt_ima.solving.budget import Budget, Spent
-from jaxopt_ima.solving.exact import MOST_WORK, SECONDS_PER_PAIR, exact_front, work
-from jaxopt_ima.solving.lower_bounds import lower_bounds
-from jaxopt_ima.solving.proofs import Proof, quick_proof
+from jaxopt_ima.solving.exact import milp
+from jaxopt_ima.solving.exact.dynamic_programme import MOST_WORK, SECONDS_PER_PAIR, exact_front, work
+from jaxopt_ima.solving.exact.lower_bounds import lower_bounds
+from jaxopt_ima.solving.exact.proofs import Proof, quick_proof
+from jaxopt_ima.solving.solution import Status
 from jaxopt_ima.solving.why_not import impossible
-from jaxsweep.terminal import progress_bar
+from jaxopt_ima.spec.checker import Evaluation, evaluate
+from jaxopt_ima.spec.level import Level
+from jaxsweep.ui.terminal import progress_bar
 
 AFTERTHOUGHT = 10.0  # the most seconds, beyond the search, for a proof, and again for an explanation
 _EXACT_SECONDS = 20.0  # nominal ones that `auto` gives the exact method where there is no time limit

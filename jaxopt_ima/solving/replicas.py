@@ -8,14 +8,14 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from jaxopt_ima.checker import Evaluation, evaluate
-from jaxopt_ima.level import Group, Level
-from jaxopt_ima.solving import milp
 from jaxopt_ima.solving.budget import Spent
-from jaxopt_ima.solving.exact import MOST_WORK, exact_front, work
+from jaxopt_ima.solving.exact import milp
+from jaxopt_ima.solving.exact.dynamic_programme import MOST_WORK, exact_front, work
+from jaxopt_ima.solving.exact.parts import only, pinned, units
+from jaxopt_ima.solving.exact.proofs import Proof, listed
 from jaxopt_ima.solving.level_solver import LevelSolver, Outcome, non_dominated
-from jaxopt_ima.solving.parts import only, pinned, units
-from jaxopt_ima.solving.proofs import Proof, listed
+from jaxopt_ima.spec.checker import Evaluation, evaluate
+from jaxopt_ima.spec.level import Group, Level
 
 Pattern = frozenset[Group]  # groups of partitions that must be apart
 _TRIES = 3

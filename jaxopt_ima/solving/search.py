@@ -14,12 +14,12 @@ from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.algorithms.archive import Archive
 from jaxopt_ima.algorithms.base import Algorithm, Front, advance
 from jaxopt_ima.algorithms.memetic import MOVES, Memetic, seconds_a_generation
-from jaxopt_ima.level import Level
-from jaxopt_ima.problem import Problem, from_level
+from jaxopt_ima.problems.allocation import Problem, from_level
 from jaxopt_ima.solving.budget import Budget
+from jaxopt_ima.spec.level import Level
 from jaxsweep.errors import InputError
 from jaxsweep.registry import require_parameters
-from jaxsweep.terminal import progress_bar
+from jaxsweep.ui.terminal import progress_bar
 
 _CHUNK_SECONDS = 0.1
 _MEETING_SECONDS = 0.05  # nominal ones between two meetings of the islands

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import TypeVar
 
-from jaxopt_ima.checker import Evaluation, evaluate, plain
-from jaxopt_ima.level import Level
-from jaxopt_ima.response import response_time
-from jaxopt_ima.solution import Addition
-from jaxopt_ima.solving import milp
 from jaxopt_ima.solving.budget import Budget, Spent
-from jaxopt_ima.solving.exact import exact_front, work
-from jaxopt_ima.solving.parts import move_limit, only
-from jaxopt_ima.solving.proofs import BIN_WORDS, Proof, listed, quick_proof
+from jaxopt_ima.solving.exact import milp
+from jaxopt_ima.solving.exact.dynamic_programme import exact_front, work
+from jaxopt_ima.solving.exact.parts import move_limit, only
+from jaxopt_ima.solving.exact.proofs import BIN_WORDS, Proof, listed, quick_proof
+from jaxopt_ima.solving.solution import Addition
+from jaxopt_ima.spec.checker import Evaluation, evaluate, plain
+from jaxopt_ima.spec.level import Level
+from jaxopt_ima.spec.response import response_time
 
 Entry = TypeVar("Entry")
 Rule = tuple[str, int]  # its kind, and the index of the group or item

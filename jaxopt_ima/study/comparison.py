@@ -13,16 +13,16 @@ from numpy.typing import ArrayLike
 from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.algorithms.base import Algorithm
 from jaxopt_ima.algorithms.msq_mode import MSQMODE
-from jaxopt_ima.checker import evaluate
-from jaxopt_ima.indicators import REFERENCE, gap, hypervolume, non_dominated
-from jaxopt_ima.level import Level
 from jaxopt_ima.solving.budget import Budget, Spent
-from jaxopt_ima.solving.exact import MOST_WORK, exact_front, work
+from jaxopt_ima.solving.exact.dynamic_programme import MOST_WORK, exact_front, work
+from jaxopt_ima.spec.checker import evaluate
+from jaxopt_ima.spec.level import Level
+from jaxopt_ima.spec.system import System
+from jaxopt_ima.study.indicators import REFERENCE, gap, hypervolume, non_dominated
 from jaxopt_ima.study.references import checked_references
-from jaxopt_ima.sweeping import LEVELS, sweep
-from jaxopt_ima.system import System
+from jaxopt_ima.study.sweeping import LEVELS, sweep
 from jaxsweep.errors import InputError
-from jaxsweep.grid import variants
+from jaxsweep.runs.grid import variants
 
 FORMAT = 1
 PAPER = ("msq-mode", "nsga2", "cmoead", "ccmo", "pps")

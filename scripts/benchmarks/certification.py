@@ -16,7 +16,7 @@ import numpy as np
 
 import jaxattack as ja
 from jaxattack.bounds.search import TOLERANCE
-from jaxattack.models.training import train
+from jaxattack.training.trainer import train
 from scripts.benchmarks.harness import SHARED, Row, command, timed
 
 RESNET_2B = SHARED / "verification/onnx/resnet_2b.onnx"

@@ -13,9 +13,9 @@ import numpy as np
 
 import jaxopt_ima as ima
 from jaxopt_ima.algorithms import ALGORITHMS
-from jaxopt_ima.indicators import gap
-from jaxopt_ima.problem import from_level
-from jaxopt_ima.sweeping import LEVELS
+from jaxopt_ima.problems.allocation import from_level
+from jaxopt_ima.study.indicators import gap
+from jaxopt_ima.study.sweeping import LEVELS
 from scripts.benchmarks.harness import SHARED, Row, command, timed
 from scripts.benchmarks.scheduling_peers import pygmo_nsga2, pymoo_nsga2
 

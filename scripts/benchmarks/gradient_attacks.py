@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 import jaxattack as ja
-from jaxattack.inputs import as_images
-from jaxattack.metrics import norm_name
+from jaxattack.core.inputs import as_images
+from jaxattack.core.metrics import norm_name
 from scripts.benchmarks.harness import SHARED, Row, command, timed
 
 RESNET = SHARED / "models" / "cifar10_resnet20.onnx"

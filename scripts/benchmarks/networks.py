@@ -13,7 +13,7 @@ import jaxattack as ja
 from jaxattack.models.card import Card
 from jaxattack.models.networks import VGG_BLOCKS, build_network
 from jaxattack.models.restoring import restore, weight_shapes
-from jaxattack.models.training import train
+from jaxattack.training.trainer import train
 from scripts.benchmarks.harness import SHARED, Row, command, timed
 
 forward = jax.jit(lambda model, images: model.logits(images))

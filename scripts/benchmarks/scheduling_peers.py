@@ -9,8 +9,8 @@ import time
 
 import numpy as np
 
-from jaxopt_ima.indicators import non_dominated
-from jaxopt_ima.level import Level
+from jaxopt_ima.spec.level import Level
+from jaxopt_ima.study.indicators import non_dominated
 
 PENALTY = 10  # Eq. 16–17; pygmo's NSGA-II takes no constraints
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattack as ja
+from jaxattack.core.metrics import norm_name
 from jaxattack.driver.scoring import scorer_for
-from jaxattack.metrics import norm_name
 from scripts.benchmarks.gradient_attacks import CIFAR, RESNET, Bench
 from scripts.benchmarks.harness import SHARED, Row, command, timed
 

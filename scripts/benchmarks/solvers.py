@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 import jaxopt_ima as ima
-from jaxopt_ima.indicators import gap
-from jaxopt_ima.level import task_level
+from jaxopt_ima.spec.level import task_level
+from jaxopt_ima.study.indicators import gap
 from scripts.benchmarks.harness import SHARED, Row, command, timed
 from scripts.benchmarks.scheduling_peers import pygmo_nsga2
 

@@ -5,8 +5,8 @@ import itertools
 import random
 
 from jaxopt_ima import System
-from jaxopt_ima.checker import evaluate
-from jaxopt_ima.level import partition_level, task_level
+from jaxopt_ima.spec.checker import evaluate
+from jaxopt_ima.spec.level import partition_level, task_level
 
 
 def small_system(seed, tasks=5, partitions=3, nodes=2, replicas=False):

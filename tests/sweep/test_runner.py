@@ -11,8 +11,9 @@ import pytest
 from scipy import stats
 
 import jaxsweep
-from jaxsweep import InputError, runner
-from jaxsweep.job import RUNS, Block, Job, Measure
+from jaxsweep import InputError
+from jaxsweep.runs import runner
+from jaxsweep.runs.job import RUNS, Block, Job, Measure
 
 VALUES = np.random.default_rng(0).normal(size=20)
 

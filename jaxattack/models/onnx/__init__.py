@@ -10,7 +10,7 @@ from jaxattack.models.onnx.reading import Unsupported, read_graph
 from jaxsweep.errors import InputError
 
 if TYPE_CHECKING:
-    from jaxattack.models.model import BlackBox, Model
+    from jaxattack.core.model import BlackBox, Model
 
 
 def load_onnx(

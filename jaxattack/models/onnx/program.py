@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxattack.models.model import Model
+from jaxattack.core.model import Model
 from jaxattack.models.onnx import arithmetic, shaping, spatial  # noqa: F401 (they register their rules)
 from jaxattack.models.onnx.conventions import Conventions
 from jaxattack.models.onnx.reading import Graph, Node, Unsupported

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxattack.models.model import BlackBox
+from jaxattack.core.model import BlackBox
 from jaxattack.models.onnx.conventions import Conventions
 from jaxattack.models.onnx.reading import Graph
 from jaxsweep.errors import InputError

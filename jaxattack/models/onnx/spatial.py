@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxattack.models.convolution import Geometry, Pair, convolve
+from jaxattack.core.convolution import Geometry, Pair, convolve
+from jaxattack.core.pooling import max_pool, sum_pool
 from jaxattack.models.onnx.tensors import Call, Maps, channels_last, logical, rule
-from jaxattack.models.pooling import max_pool, sum_pool
 
 
 def _maps(call: Call, x: Any) -> Any:

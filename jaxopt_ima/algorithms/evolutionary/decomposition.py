@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolutionary.generation import Evolutionary, Population, State, random_at_first
 from jaxopt_ima.algorithms.evolutionary.variation import differential, distinct_others, mutate
-from jaxopt_ima.arrays import look_up, take
-from jaxopt_ima.problem import Problem
+from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.arrays import look_up, take
 from jaxsweep.pytree import static, traced
 
 

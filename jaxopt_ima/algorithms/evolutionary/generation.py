@@ -12,9 +12,9 @@ from jaxopt_ima.algorithms.archive import Archive, empty_archive, offer, to_fron
 from jaxopt_ima.algorithms.base import Algorithm, Front
 from jaxopt_ima.algorithms.draws import Draws, new_seed
 from jaxopt_ima.algorithms.evolutionary.genes import GENE, decode, limit_moves, uniform_genes
-from jaxopt_ima.arrays import computed_once, take
-from jaxopt_ima.evaluation import Scores, constraint_count, evaluate
-from jaxopt_ima.problem import Problem
+from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.arrays import computed_once, take
+from jaxopt_ima.problems.fitness import Scores, constraint_count, evaluate
 from jaxsweep.devices import even_size
 
 GENES_AT_ONCE = 2**25

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ima.algorithms.draws import Draws
-from jaxopt_ima.arrays import look_up, product
-from jaxopt_ima.problem import Problem
+from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.arrays import look_up, product
 
 BITS = 16
 ONE = 2**BITS

@@ -14,7 +14,7 @@ from jax import Array
 from jaxopt_ima.algorithms.archive import Points, thin
 from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolutionary.generation import dominates
-from jaxopt_ima.arrays import LARGEST_FLOAT, computed_once, order_by, product, take
+from jaxopt_ima.problems.arrays import LARGEST_FLOAT, computed_once, order_by, product, take
 
 Rule = Callable[[Array, int], Array]
 """(3, m) violations, utilizations and costs, and how many are to survive -> (m,) indices, best first."""

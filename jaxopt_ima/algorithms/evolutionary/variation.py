@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 
 from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolutionary.genes import GENE, ONE, slots_of
-from jaxopt_ima.arrays import computed_once, look_up, take
-from jaxopt_ima.problem import Problem
+from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.arrays import computed_once, look_up, take
 
 _RATE_BITS = 14  # of F and CR in fixed point, so that F times a difference of genes fits int32
 

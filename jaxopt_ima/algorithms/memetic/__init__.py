@@ -25,9 +25,9 @@ from jaxopt_ima.algorithms.memetic.rounds import (
     targets,
     traded,
 )
-from jaxopt_ima.arrays import product
-from jaxopt_ima.evaluation import Scores, evaluate
-from jaxopt_ima.problem import Problem
+from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.arrays import product
+from jaxopt_ima.problems.fitness import Scores, evaluate
 from jaxsweep.pytree import traced
 
 _SHORT_SHARE, _LONG_SHARE = 0.06, 0.6  # of the generations that are left, at most, for a round

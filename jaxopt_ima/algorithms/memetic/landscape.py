@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ima.algorithms.memetic.rows import added, at, floats, packed, pick
-from jaxopt_ima.problem import Load, Problem
+from jaxopt_ima.problems.allocation import Load, Problem
 
 COST, CLASHES = 0, 1  # the rows of `Effect.pairs`
 

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxopt_ima.algorithms.memetic.landscape import CLASHES, COST, Effect, Landscape, effect, traits
 from jaxopt_ima.algorithms.memetic.rows import added, at, cell, column, floats, highest, least, packed, row
-from jaxopt_ima.arrays import product
+from jaxopt_ima.problems.arrays import product
 
 LEAST_BREACH = 0.1  # what breaking a rule by however little counts for, in items
 NEVER = 1e30

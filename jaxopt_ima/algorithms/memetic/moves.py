@@ -25,7 +25,7 @@ from jaxopt_ima.algorithms.memetic.lanes import (
     unpacked,
 )
 from jaxopt_ima.algorithms.memetic.rows import Rows, added, cell, column, highest, least, packed, pick, row
-from jaxopt_ima.arrays import product
+from jaxopt_ima.problems.arrays import product
 
 
 def move(

@@ -9,8 +9,8 @@ from jax import Array
 from jaxopt_ima.algorithms.archive import Archive
 from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.memetic.landscape import Landscape
-from jaxopt_ima.arrays import product
-from jaxopt_ima.problem import Problem
+from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.arrays import product
 
 _LOW_END, _HIGH_END = 0.15, 0.1  # the shares of the lanes that push the front's two ends
 _NO_LIMIT = 1.1

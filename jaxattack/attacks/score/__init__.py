@@ -1,0 +1,1 @@
+"""Attacks that see only scores: `init`, `ask` and `tell`."""

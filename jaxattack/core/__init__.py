@@ -1,0 +1,1 @@
+"""What every layer builds on: models, norms, the jaxpr reader and convolution."""

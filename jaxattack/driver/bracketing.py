@@ -1,0 +1,173 @@
+"""Both ends of each image's distance to a misclassification: a proof below, an example above."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxattack.attacks.base import Attack
+from jaxattack.attacks.gradient.minimum_norm import MinimumNorm
+from jaxattack.attacks.score.sparse_rs import SparseRS
+from jaxattack.attacks.score.square import Square
+from jaxattack.bounds.nodes import UnsupportedOperation
+from jaxattack.core.inputs import as_images, as_labels
+from jaxattack.core.metrics import NORMS
+from jaxattack.core.model import BlackBox, Model
+from jaxattack.driver.attacking import attack
+from jaxattack.driver.certification import certify, plan_for
+from jaxattack.driver.results import STATUSES, VERDICTS, AttackResult
+from jaxattack.driver.scoring import scorer_for
+from jaxsweep.errors import InputError
+
+_BOUND_RATE = 5e10  # a plan's floating-point operations that two CPU cores get through in a second
+_SLOW_IMAGE, _SLOW_RUN = 1.0, 120.0  # estimated seconds; past both, "auto" settles for cheaper bounds
+_RUNGS = 9  # radii, each half the one before, at which attacks that see only scores are tried
+
+
+@dataclasses.dataclass
+class Bracket:
+    """For each image, `lower` and `upper` bounds on the least change that misclassifies it."""
+
+    norm: float
+    lower: np.ndarray  # the certified radius; 0 if the image is misclassified or nothing was proved
+    upper: np.ndarray  # the example's distance; 0 if misclassified, inf if none was found, NaN if no fair try
+    adversarial: np.ndarray  # (N, H, W, C): the closest example found, or else the clean image
+    status: np.ndarray  # the attacks' verdict: a key of `results.STATUSES`
+    predicted: np.ndarray  # the class of the clean image
+    adversarial_class: np.ndarray  # the class of `adversarial`
+    correct: np.ndarray  # whether the clean image is classified rightly
+    bound_method: str | None = None  # what proved `lower`
+    missing: list[str] = dataclasses.field(default_factory=list)  # in words, what could not be done and why
+
+    @property
+    def success(self) -> np.ndarray:
+        return self.status == "success"
+
+
+def bracket(
+    key: Array,
+    model: Model | BlackBox,
+    images: Any,
+    labels: Any,
+    norm: float = 2,
+    *,
+    method: str | None = "auto",
+    steps: int | None = None,
+    queries: int = 1000,
+    radii: Sequence[float] = (),
+    batch_size: int | None = None,
+    quantize: bool = False,
+    progress: bool = False,
+) -> Bracket:
+    """Certify each image, and search for its closest example with `steps` gradients of `MinimumNorm`.
+
+    `method` is one of `certify`'s, None for no bounds, or "auto": CROWN, with interval bounds for the hidden
+    layers where it would take over a second an image and two minutes in all, by a count of operations.
+
+    Where gradients are missing or lead nowhere, attacks that see only scores take over, at ever smaller radii
+    and at each of `radii`, with `queries` for each try. What could not be done is listed in `missing`.
+    """
+    if norm not in NORMS:
+        raise InputError(f"norm must be 1, 2 or math.inf, not {norm!r}")
+    images = as_images(images, model.input_shape)
+    search, ladder = MinimumNorm(norm, steps), list(_ladder(norm, images.shape[1:], queries, radii))
+    logits = scorer_for(model, images.shape[1:], batch_size).clean_logits(images)
+    labels = as_labels(labels, *logits.shape)
+    found = _unexamined(norm, images, labels, logits)
+    options: dict[str, Any] = {"batch_size": batch_size, "quantize": quantize, "progress": progress}
+
+    if isinstance(model, BlackBox):
+        name = model.name or "The model"
+        found.missing.append(f"{name} gives only scores, no bounds and no gradients: nothing is certified.")
+    else:
+        _certify(found, model, images, labels, method, progress)
+        result = attack(key, model, images, labels, search, floors=found.lower, **options)
+        _enter(found, np.arange(len(images)), result, images)
+
+    left = found.correct & np.isin(found.status, ("no_gradient", "not_found"))
+    if left.any():
+        found.missing.append(
+            f"Gradients gave no example for {left.sum()} images. Attacks that see only scores took over, "
+            "so the true distances may be far smaller than those found."
+        )
+    for radius, rung in ladder:
+        if (
+            rows := np.flatnonzero(left & ~(found.upper <= radius * (1 + 1e-5)) & (found.lower < radius))
+        ).size:
+            result = attack(key, model, images[rows], labels[rows], rung, **options)
+            _enter(found, rows, result, images)
+            left[rows] = result.success
+    for status, count in zip(*np.unique(found.status[np.isnan(found.upper)], return_counts=True)):
+        found.missing.append(f"{count} images got no fair attack: {STATUSES[status]}.")
+    return found
+
+
+def _unexamined(norm: float, images: np.ndarray, labels: np.ndarray, logits: np.ndarray) -> Bracket:
+    finite, predicted = np.isfinite(logits).all(1), logits.argmax(1)
+    correct = finite & (predicted == labels)
+    status = np.where(correct, "no_gradient", np.where(finite, "misclassified", "bad_scores")).astype(object)
+    lower, upper = np.zeros(len(images)), np.where(finite & ~correct, 0.0, np.nan)
+    return Bracket(norm, lower, upper, images.copy(), status, predicted, predicted.copy(), correct)
+
+
+def _certify(
+    found: Bracket, model: Model, images: np.ndarray, labels: np.ndarray, method: str | None, progress: bool
+) -> None:
+    if method is None:
+        found.missing.append("Bounds were not asked for: nothing is certified.")
+        return
+    inner = "auto"
+    try:
+        if method == "auto":
+            method, each = "crown", plan_for(model, images.shape[1:]).work / _BOUND_RATE
+            if each > _SLOW_IMAGE and (seconds := each * found.correct.sum()) > _SLOW_RUN:
+                inner = "interval"
+                found.missing.append(
+                    f"Full CROWN would take about {seconds / 60:,.0f} minutes on two cores, so the hidden "
+                    "layers got interval bounds, which are far looser. --method crown runs it in full."
+                )
+        certificate = certify(
+            model, images, labels, found.norm, method=method, inner=inner, progress=progress
+        )
+    except UnsupportedOperation as error:
+        found.missing.append(f"Nothing is certified: {error}")
+        return
+    found.lower[:] = np.where(found.correct, certificate.radius, 0)
+    found.bound_method = "crown-ibp" if method == "crown" and certificate.inner == "interval" else method
+    for status, message in certificate.messages.items():
+        if status not in ("certified", "misclassified"):
+            found.missing.append(f"Bounds on {np.sum(certificate.status == status)} images: {message}")
+
+
+def _enter(found: Bracket, rows: np.ndarray, result: AttackResult, images: np.ndarray) -> None:
+    """Keep what `result`, an attack on `rows`, has improved."""
+    if result.interruption is not None:
+        raise result.interruption
+    # From the image as given, which a search among 8-bit images has rounded.
+    changes = (result.adversarial.astype(np.float64) - images[rows]).reshape(len(rows), -1)
+    distance = np.where(result.success, np.linalg.norm(changes, found.norm, axis=1), np.inf)
+    if (inside := rows[distance < found.lower[rows]]).size:
+        raise RuntimeError(
+            f"image {inside[0]} has an example inside its certified radius: the bound is wrong"
+        )
+    open_ = found.correct[rows] & ~found.success[rows]
+    found.status[rows[open_]] = result.status[open_]
+    found.upper[rows[open_]] = np.where(np.isin(result.status[open_], VERDICTS), np.inf, np.nan)
+    closer = distance < found.upper[rows]
+    found.upper[rows[closer]], found.adversarial[rows[closer]] = distance[closer], result.adversarial[closer]
+    found.adversarial_class[rows[closer]] = result.predicted[closer]
+
+
+def _ladder(
+    norm: float, shape: tuple[int, ...], queries: int, radii: Sequence[float]
+) -> Iterator[tuple[float, Attack]]:
+    """Attacks that see only scores, the largest radius first. An image leaves the ladder where it stands."""
+    widest = 0.5 * math.prod(shape) ** (1 / norm)  # every entry moves by half its range
+    for radius in sorted({*(widest / 2**rung for rung in range(_RUNGS)), *radii}, reverse=True):
+        if norm != 1:
+            yield radius, Square(radius, norm, queries)
+        elif pixels := min(int(radius / shape[-1]), 64):  # Square has no L1 form
+            yield radius, SparseRS(pixels=pixels, queries=queries)

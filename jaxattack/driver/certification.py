@@ -1,0 +1,227 @@
+"""Certified radii and bounds on scores, for any number of images."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxattack.bounds.classifier import checked, classifier_of
+from jaxattack.bounds.plan import Options, Plan, make_plan
+from jaxattack.bounds.propagation import in_full_precision, is_traced
+from jaxattack.bounds.radius import STATUSES, Proof, prove
+from jaxattack.bounds.regions import Interval, Region
+from jaxattack.bounds.scores import bound_scores
+from jaxattack.core.inputs import as_images, as_labels, as_pixels
+from jaxattack.core.model import BlackBox, Model
+from jaxattack.driver.scoring import ModelScorer, scorer_for
+from jaxsweep.devices import round_up, working_bytes
+from jaxsweep.errors import InputError
+from jaxsweep.ui.terminal import progress_bar
+
+CALL_WORK = 5e10  # floating-point operations in one compiled call on a CPU, between reports of progress
+LARGEST_CALL = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Certificate:
+    """For each image, a `radius` in the `norm` within which no change alters its class."""
+
+    radius: np.ndarray  # ε_NNS, in pixel units
+    status: np.ndarray  # a key of `STATUSES`
+    evaluations: np.ndarray  # bounds that the search took
+    method: str
+    norm: float
+    inner: str  # how the hidden layers were bounded: "backward", "forward" or "interval"
+
+    @property
+    def messages(self) -> dict[str, str]:
+        """What each status that occurs means."""
+        return {status: message for status, message in STATUSES.items() if status in self.status}
+
+
+def certify(
+    model: Model | BlackBox,
+    images: Any,
+    labels: Any,
+    norm: float = 2,
+    *,
+    method: str = "crown",
+    box: bool = True,
+    inner: str = "auto",
+    memory: int | None = None,
+    batch_size: int | None = None,
+    progress: bool = False,
+    interruptible: bool = False,
+) -> Certificate:
+    """The largest radius around each image in which `method` proves that the model keeps the label.
+
+    `box=False` ignores that pixels lie in [0, 1]. `inner` picks how hidden layers are bounded, and `memory`
+    limits the working arrays, in bytes. With `interruptible`, Ctrl-C returns what is done so far.
+    A new model function, image shape or option compiles again.
+    """
+    model = checked(model, norm)
+    options = Options(method, inner, memory)
+    images = as_images(images, model.input_shape)
+    scorer = scorer_for(model, images.shape[1:], batch_size)
+    assert isinstance(scorer, ModelScorer)
+    plan = plan_for(scorer.model, images.shape[1:], options)
+    logits = scorer.clean_logits(images)
+    labels = as_labels(labels, len(images), logits.shape[1])
+    if scorer.depends_on_batch(images, logits):
+        raise InputError("the model scores an image differently in another batch: is it in training mode?")
+
+    radius, evaluations = np.zeros(len(images), np.float32), np.zeros(len(images), np.int32)
+    status = np.where(np.isfinite(logits).all(1), "misclassified", "not_finite")
+    (rows,) = np.nonzero((logits.argmax(1) == labels) & np.isfinite(logits).all(1))
+    status[rows] = "interrupted"
+    lanes, threads = _side_by_side(plan, options, len(rows), batch_size)
+    room = lanes * int(np.clip(CALL_WORK // max(plan.work * lanes, 1), 1, LARGEST_CALL))
+    calls = min(round_up(math.ceil(len(rows) / room), threads), len(rows))
+
+    def run(batch: np.ndarray) -> int:
+        padded = np.resize(batch, room)
+        proofs = _prove_all(
+            scorer.model, images[padded], labels[padded], len(batch), norm, box, options, lanes
+        )
+        radius[batch], codes, evaluations[batch] = (part[: len(batch)] for part in jax.device_get(proofs))
+        status[batch] = np.array(list(STATUSES))[codes]
+        return len(batch)
+
+    with (
+        contextlib.suppress(*[KeyboardInterrupt] * interruptible),
+        progress_bar("Certifying", len(rows), unit="images", show=progress) as advance,
+        ThreadPoolExecutor(threads) as pool,
+    ):
+        try:
+            for done in (pool.map if threads > 1 else map)(run, np.array_split(rows, calls) if calls else []):
+                advance(done)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return Certificate(radius, status, evaluations, method, norm, plan.inner)
+
+
+def plan_for(model: Model, shape: tuple[int, ...], options: Options | None = None) -> Plan:
+    """How the model would be bounded, and at what cost, without compiling anything.
+
+    Raises `UnsupportedOperation` if it can't be.
+    """
+    return _planned.trace(model, tuple(shape), options or Options()).out_info.plan
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Planned:
+    plan: Plan
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _planned(model: Model, shape: tuple[int, ...], options: Options) -> _Planned:
+    return _Planned(make_plan(classifier_of(model, shape).network, options))
+
+
+def _side_by_side(plan: Plan, options: Options, count: int, most: int | None = None) -> tuple[int, int]:
+    """How many of `count` images are bounded at once: under `vmap`, and on threads.
+
+    A CPU is quickest with one image to a core, whose loops then end as soon as that image is done.
+    """
+    fitting = int(options.memory or working_bytes(None)) // (plan.rows * plan.row_bytes)
+    fitting = max(min(fitting, most or fitting), 1)
+    if jax.default_backend() == "cpu":
+        return 1, max(min(fitting, count, os.cpu_count() or 1), 1)
+    return min(fitting, 1 << (count - 1).bit_length()), 1
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
+@in_full_precision
+def _prove_all(
+    model: Model,
+    images: Array,
+    labels: Array,
+    count: Array,
+    norm: float,
+    box: bool,
+    options: Options,
+    lanes: int,
+) -> Proof:
+    """Proofs for the first `count` images. What depends only on the weights is done once."""
+    classifier = classifier_of(model, images.shape[1:])
+    one = functools.partial(prove, classifier, make_plan(classifier.network, options), norm=norm, box=box)
+
+    def group(number: Array, found: Proof) -> Proof:
+        some = [lax.dynamic_slice_in_dim(array, number * lanes, lanes) for array in (images, labels)]
+        proofs = jax.vmap(one)(*some) if lanes > 1 else one(*(array[0] for array in some))
+        return jax.tree.map(
+            lambda whole, part: lax.dynamic_update_slice_in_dim(
+                whole, part.reshape(lanes).astype(whole.dtype), number * lanes, 0
+            ),
+            found,
+            proofs,
+        )
+
+    blank = Proof(*(jnp.zeros(len(images), dtype) for dtype in (jnp.float32, jnp.int32, jnp.int32)))
+    return lax.fori_loop(0, -(-count // lanes), group, blank)
+
+
+def score_bounds(
+    model: Model,
+    images: Any,
+    epsilon: Any,
+    norm: float = 2,
+    *,
+    method: str = "crown",
+    box: bool = True,
+    logits: bool = False,
+    inner: str = "auto",
+    memory: int | None = None,
+) -> Interval:
+    """Lower and upper bounds (N, outputs) on `model(images)` within `epsilon`, one number or one an image.
+
+    With `logits` they are bounds on what goes into a final softmax or sigmoid. They can be differentiated,
+    in reverse mode, with respect to the images, `epsilon` and the model's parameters.
+    """
+    model = checked(model, norm)
+    images = as_pixels(images) if is_traced(images) else as_images(images, model.input_shape)
+    if np.shape(epsilon) not in ((), (len(images),)):
+        raise InputError(
+            f"epsilon must be one number or one an image, ({len(images)},), not {np.shape(epsilon)}"
+        )
+    if not is_traced(epsilon):
+        given = np.asarray(epsilon)
+        if given.dtype.kind not in "uif" or not (np.isfinite(given) & (given >= 0)).all():
+            raise InputError(f"epsilon must be finite and at least 0, not {given}")
+    epsilons = jnp.broadcast_to(jnp.asarray(epsilon, jnp.float32), len(images))
+    return _score_bounds(model, images, epsilons, norm, box, logits, Options(method, inner, memory))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+@in_full_precision
+def _score_bounds(
+    model: Model,
+    images: Array,
+    epsilons: Array,
+    norm: float,
+    box: bool,
+    logits: bool,
+    options: Options,
+) -> Interval:
+    classifier = classifier_of(model, images.shape[1:])
+    plan = make_plan(classifier.network, options, differentiable=True)
+
+    def one(image: Array, epsilon: Array) -> Interval:
+        return bound_scores(classifier, plan, image, Region.around(image[None], epsilon, norm, box), logits)
+
+    return _map(one, plan, options, images, epsilons)
+
+
+def _map(function: Callable[..., Interval], plan: Plan, options: Options, *arrays: Array) -> Interval:
+    lanes, _ = _side_by_side(plan, options, len(arrays[0]))
+    return lax.map(lambda entries: function(*entries), arrays, batch_size=lanes if lanes > 1 else None)

@@ -1,0 +1,135 @@
+"""A model's clean, certified and attacked accuracy, from each image's bracket."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxattack.core.inputs import as_images, as_labels
+from jaxattack.core.model import BlackBox, Model
+from jaxattack.driver.bracketing import Bracket, bracket
+from jaxsweep.errors import InputError
+from jaxsweep.files import StrPath
+
+FORMAT_VERSION = 1
+DEFAULT_EPSILONS = {
+    1: (1.0, 2.0, 5.0, 10.0, 20.0),
+    2: (0.1, 0.25, 0.5, 1.0, 2.0),
+    math.inf: (1 / 255, 2 / 255, 4 / 255, 8 / 255, 0.1),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """What `evaluate` found: certified and attacked accuracy at any ε, as shares of all the images.
+
+    The true robust accuracy lies between the two.
+    """
+
+    model: Model | BlackBox
+    images: np.ndarray
+    labels: np.ndarray
+    bracket: Bracket
+    epsilons: tuple[float, ...]
+    class_names: tuple[str, ...] | None = None
+    data_name: str | None = None
+    files: Sequence[str] | None = None  # where each image came from
+
+    @property
+    def clean_accuracy(self) -> float:
+        return float(self.bracket.correct.mean())
+
+    def certified_accuracy(self, epsilon: float) -> float:
+        """The share that no change of size `epsilon` can misclassify."""
+        return float(self._certified(epsilon).mean())
+
+    def attacked_accuracy(self, epsilon: float) -> float:
+        """The share with no example found within `epsilon`. An image with no fair try needs a certificate."""
+        return float(self._standing(epsilon).mean())
+
+    def class_name(self, index: int) -> str:
+        names = self.class_names or ()
+        return names[index] if index < len(names) else str(index)
+
+    def summary(self) -> dict[str, Any]:
+        """The figures, for all images and by class, as `jaxattack evaluate --json` prints them."""
+        statuses, counts = np.unique(self.bracket.status, return_counts=True)
+        return {
+            "version": FORMAT_VERSION,
+            "model": self.model.name,
+            "data": self.data_name,
+            "norm": self.bracket.norm,
+            **self._figures(np.ones(len(self.labels), bool)),
+            "bound_method": self.bracket.bound_method,
+            "statuses": dict(zip(statuses, counts.tolist())),
+            "missing": self.bracket.missing,
+            "classes": [
+                {"label": label, "name": self.class_name(label), **self._figures(self.labels == label)}
+                for label in np.unique(self.labels).tolist()
+            ],
+        }
+
+    def save(self, folder: StrPath) -> None:
+        """Write evaluation.json, images.csv, report.html and examples/*.png."""
+        from jaxattack.reports.evaluation import write_evaluation
+
+        write_evaluation(folder, self)
+
+    def _certified(self, epsilon: float) -> np.ndarray:
+        return self.bracket.correct & (self.bracket.lower >= epsilon)
+
+    def _standing(self, epsilon: float) -> np.ndarray:
+        # An example that was placed at `epsilon` exactly may measure a rounding error more.
+        return (self.bracket.upper > epsilon * (1 + 1e-5)) | self._certified(epsilon)
+
+    def _figures(self, chosen: np.ndarray) -> dict[str, Any]:
+        found = self.bracket
+        return {
+            "images": int(chosen.sum()),
+            "clean_accuracy": float(found.correct[chosen].mean()),
+            "robustness": [
+                {
+                    "epsilon": epsilon,
+                    "certified_accuracy": float(self._certified(epsilon)[chosen].mean()),
+                    "attacked_accuracy": float(self._standing(epsilon)[chosen].mean()),
+                }
+                for epsilon in self.epsilons
+            ],
+            "median_bracket": {
+                "lower": _median(found.lower[chosen & found.correct]),
+                "upper": _median(found.upper[chosen & found.correct]),
+            },
+        }
+
+
+def _median(distances: np.ndarray) -> float:
+    known = distances[~np.isnan(distances)]
+    return float(np.median(known)) if known.size else math.nan
+
+
+def evaluate(
+    key: Array,
+    model: Model | BlackBox,
+    images: Any,
+    labels: Any,
+    norm: float = 2,
+    epsilons: Sequence[float] | None = None,
+    *,
+    class_names: Sequence[str] | None = None,
+    data_name: str | None = None,
+    files: Sequence[str] | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Bracket every image, and report at `epsilons`, in pixel units. `options` are those of `bracket`."""
+    chosen = np.unique(np.asarray(DEFAULT_EPSILONS.get(norm, ()) if epsilons is None else epsilons, float))
+    if not (np.isfinite(chosen) & (chosen >= 0)).all():
+        raise InputError(f"epsilons must be finite and at least 0, not {epsilons!r}")
+    images = as_images(images, model.input_shape)
+    found = bracket(key, model, images, labels, norm, radii=chosen.tolist(), **options)
+    names = tuple(class_names or model.class_names or ()) or None
+    return Evaluation(
+        model, images, as_labels(labels, len(images)), found, tuple(chosen.tolist()), names, data_name, files
+    )

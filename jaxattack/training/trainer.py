@@ -1,0 +1,232 @@
+"""Train one of the papers' networks, and store it where `load_model` can open it."""
+
+import functools
+import hashlib
+import math
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax import Array
+
+from jaxattack.core.inputs import as_images, as_labels
+from jaxattack.core.model import Model
+from jaxattack.models import catalogue, storage
+from jaxattack.models.card import CARD_FILE, WEIGHTS_FILE, Card, Recipe, parse_architecture, read_card
+from jaxattack.models.networks import Classifier, build_network
+from jaxattack.models.restoring import restore
+from jaxattack.training import stepping
+from jaxattack.training.accuracy import accuracy, in_batches
+from jaxattack.training.checkpoints import CHECKPOINT_FILE, resume, save_checkpoint
+from jaxsweep.errors import InputError
+from jaxsweep.files import StrPath, write_json
+from jaxsweep.ui.terminal import progress_bar
+
+MOST_CLASSES = 100_000
+
+
+def train(
+    key: Array,
+    architecture: str,
+    images: Any,
+    labels: Any,
+    *,
+    test: tuple[Any, Any] | None = None,
+    out: StrPath | None = None,
+    int8: bool = False,
+    class_names: Sequence[str] | None = None,
+    data: str = "",
+    notes: str = "",
+    checkpoint_seconds: float = 60.0,
+    progress: bool = False,
+    **settings: Any,
+) -> Model:
+    """Train `architecture`, such as "mlp-3x1024", "vgg16" or "cnn7", with the `settings` of a `Recipe`.
+
+    With `out`, that folder gets checkpoints, and then the weights and a card with the accuracy on
+    `test` = (images, labels). The same call again resumes the run, or loads the finished model.
+    """
+    parse_architecture(architecture)
+    recipe = Recipe.checked(**settings)
+    labels = as_labels(labels, len(images), len(class_names) if class_names else MOST_CLASSES)
+    card = _first_card(key, architecture, recipe, images, labels, class_names, int8)
+    card = card.model_copy(update={"data": data, "notes": notes})
+    if test is not None:  # a mistake here must not wait for the end of the run
+        as_images(test[0][:1], card.input_shape)
+        as_labels(test[1], len(test[0]), card.classes, "test labels")
+    folder = None if out is None else Path(out)
+    if folder and _is_finished(folder, card.run):
+        return restore(read_card(folder), catalogue.find_weights(str(folder.resolve())), folder.name)
+
+    learned, frozen = _fit(key, card, images, labels, folder, checkpoint_seconds, progress)
+    own = frozen | learned
+    if recipe.start == catalogue.IMAGENET and frozen and not stepping.learns_features(learned):
+        card = card.model_copy(update={"base": recipe.start})  # no need to store a copy of its features
+        own = {name: array for name, array in own.items() if not name.startswith(stepping.FEATURES)}
+    stored = storage.to_int8(own) if int8 else own
+    model = restore(card, frozen | storage.to_float(stored), folder.name if folder else architecture)
+    if folder:
+        if test is not None:
+            measured = accuracy(model, *test, progress=progress)
+            card = card.model_copy(update={"accuracy": measured, "test_images": len(test[0])})
+        storage.write_arrays(folder / WEIGHTS_FILE, stored)
+        write_json(folder / CARD_FILE, card.model_dump())
+        (folder / CHECKPOINT_FILE).unlink()
+    return model
+
+
+def _first_card(
+    key: Array,
+    architecture: str,
+    recipe: Recipe,
+    images: Any,
+    labels: np.ndarray,
+    class_names: Sequence[str] | None,
+    int8: bool,
+) -> Card:
+    """What is known before the run, with a digest of all that decides its result."""
+    mean, deviation, digest = _survey(images)
+    if recipe.start:
+        start = catalogue.find_card(recipe.start)
+        if len(start.mean) != len(mean):
+            raise InputError(f"{recipe.start} takes {len(start.mean)} channels, the images have {len(mean)}")
+        mean, deviation = start.mean, start.deviation
+    card = Card(
+        architecture=architecture,
+        input_shape=as_images(images[:1]).shape[1:],
+        mean=mean,
+        deviation=deviation,
+        classes=len(class_names) if class_names else max(2, int(labels.max()) + 1),
+        class_names=tuple(class_names) if class_names else None,
+        storage="int8" if int8 else "float32",
+        recipe=recipe,
+    )
+    identity = digest + labels.tobytes() + _key_words(key).tobytes() + card.model_dump_json().encode()
+    return card.model_copy(update={"run": hashlib.sha256(identity).hexdigest()[:16]})
+
+
+def _is_finished(folder: Path, run: str) -> bool:
+    """Whether the folder holds this run's model. It is made if need be, and refused if it holds another."""
+    finished = (folder / CARD_FILE).exists()
+    stray_weights = (folder / WEIGHTS_FILE).exists() and not (folder / CHECKPOINT_FILE).exists()
+    if read_card(folder).run != run if finished else stray_weights:
+        raise InputError(f"{folder} already holds another model: choose another folder, or delete this one")
+    folder.mkdir(parents=True, exist_ok=True)
+    return finished
+
+
+def _key_words(key: Array) -> np.ndarray:
+    return np.asarray(jax.random.key_data(key))
+
+
+def _survey(images: Any) -> tuple[tuple[float, ...], tuple[float, ...], bytes]:
+    """Check every image. Returns each channel's mean and deviation, and a digest of the pixels."""
+    if not len(images):
+        raise InputError("there are no images to train on")
+    digest = hashlib.sha256()
+
+    def moments(batch: np.ndarray) -> np.ndarray:
+        pixels = as_images(batch)
+        digest.update(np.ascontiguousarray(batch).data)
+        planes = np.ascontiguousarray(np.moveaxis(pixels, -1, 1))
+        return np.stack([planes.mean((2, 3)), np.square(planes).mean((2, 3))], 1)
+
+    mean, square = in_batches(moments, images, pad=False).mean(0, np.float64)
+    deviation = np.sqrt(np.maximum(square - mean**2, 1e-4))
+    return tuple(mean.round(4).tolist()), tuple(deviation.round(4).tolist()), digest.digest()
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _initialise(key: Array, network: Classifier, input_shape: tuple[int, ...]) -> dict[str, Array]:
+    return flatten_dict(network.init(key, jnp.zeros((1, *input_shape), jnp.float32)), sep="/")
+
+
+def _first_weights(key: Array, card: Card, recipe: Recipe) -> tuple[dict[str, Array], ...]:
+    """The weights to learn, the frozen ones, and the statistics of batch normalisation."""
+    weights = _initialise(key, build_network(card), card.input_shape)
+    copied = {}
+    if recipe.start:
+        given = catalogue.find_weights(recipe.start)
+        copied = {
+            name: given[name] for name in weights.keys() & given if given[name].shape == weights[name].shape
+        }
+        if not any(array.ndim > 1 for array in copied.values()):
+            raise InputError(f"no layer of {recipe.start} fits {card.architecture}")
+        weights |= jax.device_put(copied)
+    beginnings = tuple(f"params/{beginning}" for beginning in recipe.freeze)
+    for beginning, given_as in zip(beginnings, recipe.freeze):
+        matches = [name for name in weights if name.startswith(beginning)]
+        if not matches or not all(name in copied for name in matches):
+            layers = dict.fromkeys(name.removeprefix("params/").rpartition("/")[0] for name in sorted(copied))
+            raise InputError(
+                f"can't freeze {given_as!r}: the layers copied from `start` are {', '.join(layers) or 'none'}"
+            )
+    frozen = {name: weights.pop(name) for name in list(weights) if name.startswith(beginnings)}
+    statistics = {name: weights.pop(name) for name in list(weights) if not name.startswith("params/")}
+    if not weights:
+        raise InputError("every layer is frozen, so there is nothing to train")
+    return weights, frozen, statistics
+
+
+def _fit(
+    key: Array,
+    card: Card,
+    images: Any,
+    labels: np.ndarray,
+    folder: Path | None,
+    interval: float,
+    progress: bool,
+) -> tuple[storage.Weights, storage.Weights]:
+    """The learned and the frozen weights. A step's batch and draws depend only on the key and its number."""
+    recipe, network = card.recipe or Recipe(), build_network(card)
+    weights_key, order_key, step_key = jax.random.split(key, 3)
+    learned, frozen, statistics = _first_weights(weights_key, card, recipe)
+    done, state = resume(folder, card.run, stepping.start_state(learned, statistics, recipe))
+    size = min(recipe.batch_size, len(labels))
+    per_epoch = len(labels) // size
+    steps = math.ceil(recipe.epochs * per_epoch)
+    if done and progress:
+        print(f"Resuming after step {done:,} of {steps:,}", file=sys.stderr)
+
+    # Frozen features of unchanged images are the same in every epoch.
+    extracted = bool(frozen) and not (recipe.shift or recipe.flip or stepping.learns_features(learned))
+    if extracted:
+        extract = functools.partial(_extract, network, unflatten_dict(frozen | state.statistics, sep="/"))
+        images = in_batches(lambda batch: extract(as_images(batch)), images, "Features" if progress else "")
+    step = functools.partial(stepping.step, network=network, recipe=recipe, extracted=extracted)
+
+    saved, losses, order = time.monotonic(), [], None
+    with progress_bar("Training", (steps - done) * size, unit="images", show=progress) as advance:
+        for number in range(done, steps):
+            epoch, position = divmod(number, per_epoch)
+            if order is None or not position:
+                order = np.random.default_rng([*_key_words(order_key), epoch]).permutation(len(labels))
+            chosen = order[position * size : (position + 1) * size]
+            batch = images[chosen] if extracted else as_images(images[chosen], card.input_shape)
+            draws = jax.random.fold_in(step_key, number)
+            state, loss = step(draws, state, frozen, batch, labels[chosen], (number + 0.5) / steps)
+            losses.append(loss)
+            # Reading the loss before this one lets the next batch be prepared while the device works.
+            if not np.isfinite(losses[-2:][0]):
+                raise InputError(f"the loss is not finite at step {number}: try a lower learning rate")
+            advance(size)
+            last = number + 1 == steps
+            if folder and (last or time.monotonic() - saved >= interval):
+                save_checkpoint(folder, card.run, number + 1, state)
+                saved = time.monotonic()
+            if last or position + 1 == per_epoch:
+                if progress:
+                    print(f"Epoch {epoch + 1}: mean loss {np.mean(losses):.4f}", file=sys.stderr, flush=True)
+                losses.clear()
+    return jax.device_get((state.learned | state.statistics, frozen))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _extract(network: Classifier, variables: Any, images: Array) -> Any:
+    return network.apply(variables, images, method="extract")

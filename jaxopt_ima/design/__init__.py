@@ -1,1 +1,0 @@
-"""From the fronts to one design: choosing it, checking it, its windows, its report and its export."""

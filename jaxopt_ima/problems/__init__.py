@@ -1,0 +1,1 @@
+"""What the search kernels optimise, as arrays."""

@@ -1,0 +1,183 @@
+"""One level of a system as arrays for the kernels.
+
+Kernels compare int32. Where a level's integers don't fit, demands are rounded up and capacities down, so
+whatever a kernel calls feasible is feasible.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxopt_ima.problems.periodic import DemandTest, demand_test
+from jaxopt_ima.spec.level import Level, Resource, partition_level, task_level
+from jaxsweep.pytree import PyTree
+
+if TYPE_CHECKING:
+    from jaxopt_ima.spec.system import System
+
+LARGEST_TOTAL = 2**30
+_EXACT_IN_FLOAT = 2**22
+
+
+class Load(PyTree):
+    """Time or memory. No sum of demands overflows."""
+
+    demand: Array  # (items, 1), or (items, bins) where it depends on the bin
+    capacity: Array  # (bins,)
+    rate: Array  # (bins,) float32: a load of 1 adds rate / `Problem.divisor` to the bin's utilization
+
+
+class Problem(PyTree):
+    """Items into bins. Arrays over items are in *kernel order*: tasks by falling priority.
+
+    Every field is traced. A rule that the system doesn't use is None or empty, and costs nothing; so two
+    systems share compiled code if they have the same rules and the same numbers of items, bins and pairs.
+    """
+
+    order: Array  # (items,) the file's index of each item
+    position: Array  # (items,) the kernel's index of each of the file's items
+    time: Load
+    memory: Load
+    divisor: Array  # (bins,) float32; with whole rates, equal utilizations are equal floats
+    cost_unit: Array  # float32: a cost of 1 as a second objective in the file's unit
+    cost_shift: Array  # finish times are divided by 2**this before they are summed; 0 unless they overflow
+    separate: Array  # (pairs, 2) items that may not share a bin
+    delay_pairs: Array  # (pairs, 2), empty on the task level
+    delays: Array  # (pairs,) both directions summed
+    deadlines: Array | None  # (tasks,) for Eq. 1, in the unit of `time.demand`, where tasks run once
+    periodic: DemandTest | None  # in its place, where they have periods
+    leader: Array | None  # (items,) the first of all the items that must be together with this one
+    allowed: Array | None  # (items, bins) bool
+    choices: Array | None  # (items, bins) first the bins allowed to all that are together with the item
+    choice_counts: Array | None  # (items,) how many those are, at least 1
+    origin: Array | None  # (items,) an earlier allocation, with -1 for new items
+    max_moves: Array | None  # how many items may leave their bin in `origin`
+
+    @property
+    def items(self) -> int:
+        return self.order.shape[-1]
+
+    @property
+    def bins(self) -> int:
+        return self.divisor.shape[-1]
+
+    @property
+    def wcet(self) -> Array | None:
+        """(tasks,) what Eq. 1 adds up to finish times; None on the partition level."""
+        if self.periodic is not None:
+            return self.periodic.wcet
+        return None if self.deadlines is None else self.time.demand[..., 0]
+
+
+def task_problem(system: System) -> Problem:
+    """Tasks into partitions: minimise utilization (Eq. 5) and mean finish time (Eq. 6)."""
+    return from_level(task_level(system))
+
+
+def partition_problem(system: System) -> Problem:
+    """Partitions into nodes: minimise utilization (Eq. 11) and communication delay (Eq. 12)."""
+    return from_level(partition_level(system))
+
+
+def from_level(level: Level) -> Problem:
+    """The arrays of a level. Nothing is compiled."""
+    timing = level.timing
+    order = np.array(timing.order if timing else range(len(level.items)))
+    position = np.argsort(order)
+    time_step, memory_step = _step(map(max, level.time.demand)), _step(map(max, level.memory.demand))
+    time_rates, memory_rates, divisor = _rates(
+        [level.weight * time_step / size for size in level.time.size],
+        [(1 - level.weight) * memory_step / size for size in level.memory.size],
+    )
+    time = _load(level.time, order, time_step, time_rates)
+
+    cost_step = _step(delay for *_, delay in level.delays)
+    deadlines, periodic, shift = None, None, 0
+    if timing:
+        if level.periodic:
+            periodic, cost_step = demand_test(timing, LARGEST_TOTAL)
+        else:
+            deadlines, cost_step = _rounded_down(timing.deadlines, time_step)[order], time_step
+        wcet = periodic.wcet if periodic else time.demand[:, 0]
+        shift = (int(np.cumsum(wcet, dtype=np.int64).sum()) // LARGEST_TOTAL).bit_length()
+
+    leader = _leaders(len(order), [position[list(group)] for group in level.together])
+    allowed = None if level.allowed is None else np.array(level.allowed)[order]
+    choices, choice_counts = (None, None) if allowed is None else _choices(allowed, leader)
+    limited = level.origin is not None and level.max_moves is not None
+    # One member more than there are bins is enough to make a group unsatisfiable.
+    groups = (sorted(group)[: len(level.bins) + 1] for group in level.separate)
+    separate = sorted({pair for group in groups for pair in itertools.combinations(group, 2)})
+    fields: dict[str, Any] = {
+        "order": order,
+        "position": position,
+        "time": time,
+        "memory": _load(level.memory, order, memory_step, memory_rates),
+        "divisor": divisor,
+        "cost_unit": float(level.cost_unit * cost_step * 2**shift),
+        "cost_shift": shift,
+        "separate": position[np.array(separate, int).reshape(-1, 2)],
+        "delay_pairs": np.array([row[:2] for row in level.delays], int).reshape(-1, 2),
+        "delays": np.array([round(Fraction(delay, cost_step)) for *_, delay in level.delays], int),
+        "deadlines": deadlines,
+        "periodic": periodic,
+        "leader": leader if level.together else None,
+        "allowed": allowed,
+        "choices": choices,
+        "choice_counts": choice_counts,
+        "origin": None if level.origin is None else np.array(level.origin)[order],
+        "max_moves": min(level.max_moves or 0, len(order)) if limited else None,
+    }
+    return jax.device_put(Problem(**jax.tree.map(_narrowed, fields)))
+
+
+def _narrowed(values: Any) -> np.ndarray:
+    array = np.asarray(values)
+    return array.astype({"b": bool, "f": np.float32}.get(array.dtype.kind, np.int32))
+
+
+def _step(demands: Iterable[int]) -> int:
+    """What to divide the demands by, so that their sum fits."""
+    return max(-(-sum(demands) // LARGEST_TOTAL), 1)
+
+
+def _rounded_down(limits: Iterable[int], step: int) -> np.ndarray:
+    return np.array([min(limit // step, 2**31 - 1) for limit in limits])
+
+
+def _load(resource: Resource, order: np.ndarray, step: int, rates: np.ndarray) -> Any:
+    demand = np.array([[-(-value // step) for value in resource.demand[item]] for item in order])
+    return Load(demand, _rounded_down(resource.capacity, step), rates)  # type: ignore[arg-type]
+
+
+def _rates(time: Sequence[Fraction], memory: Sequence[Fraction]) -> np.ndarray:
+    """Rows of time rates, memory rates and divisors: whole numbers where those are small enough."""
+    rows = []
+    for rates in zip(time, memory):
+        common = math.lcm(*(rate.denominator for rate in rates))
+        divisor = common if common <= _EXACT_IN_FLOAT else 2**40
+        rows.append([float(min(rate * divisor, Fraction(2**90))) for rate in rates] + [float(divisor)])
+    return np.array(rows).T
+
+
+def _leaders(items: int, groups: Iterable[np.ndarray]) -> np.ndarray:
+    """Groups that overlap merge."""
+    leader = np.arange(items)
+    for group in groups:
+        leader[np.isin(leader, leader[group])] = leader[group].min()
+    return leader
+
+
+def _choices(allowed: np.ndarray, leader: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    common = np.ones_like(allowed)
+    np.logical_and.at(common, leader, allowed)
+    common = common[leader]
+    return np.argsort(~common, axis=1, kind="stable"), np.maximum(common.sum(axis=1), 1)

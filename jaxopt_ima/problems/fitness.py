@@ -1,0 +1,145 @@
+"""Objectives and violations of a whole population (Eq. 1–12).
+
+Allocations are (items, population) integers in kernel order. With the population last, every loop is one
+that XLA vectorises. All sums are of integers, so no result depends on their order.
+"""
+
+import functools
+import operator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxopt_ima.problems.allocation import LARGEST_TOTAL, Load, Problem
+from jaxopt_ima.problems.arrays import look_up
+from jaxopt_ima.problems.periodic import DemandTest
+
+_BLOCK = 32  # XLA's CPU backend unrolls a sum up to this long inside the loop over the population
+
+
+class Scores(NamedTuple):
+    """float32, for each of P allocations, in the problem's reduced units."""
+
+    utilization: Array  # (P,) Eq. 5 or 11
+    cost: Array  # (P,) the sum in Eq. 6, or Eq. 12; `Problem.cost_unit` turns it into the file's unit
+    violations: Array  # (constraints, P) Eq. 16–17's terms: memory, time, deadlines if any, placement if any
+
+    @property
+    def violation(self) -> Array:
+        """(P,) zero exactly where the allocation is feasible."""
+        return functools.reduce(operator.add, jnp.unstack(self.violations, axis=-2))
+
+
+def evaluate(problem: Problem, allocations: Array) -> Scores:
+    """Score allocations (items, P). Time and memory are linear in P."""
+    violations = []
+    if problem.deadlines is not None:
+        finish, time = _running_loads(allocations, problem.time.demand[:, 0], problem.bins)  # Eq. 1
+        violations.append(_total_lateness(finish - problem.deadlines[:, None]))
+    else:
+        time = _loads(allocations, problem.time.demand, problem.bins)
+    if problem.periodic is not None:
+        finish, _ = _running_loads(allocations, problem.periodic.wcet, problem.bins)
+        violations.append(_total_lateness(_shortfall(problem.periodic, allocations, problem.bins)))
+    if problem.wcet is None:
+        apart = ~_shared_bins(allocations, problem.delay_pairs)
+        cost = jnp.where(apart, problem.delays[:, None], 0).sum(0)  # Eq. 12
+    else:
+        cost = ((finish + (1 << problem.cost_shift >> 1)) >> problem.cost_shift).sum(0)  # Eq. 6
+    memory = _loads(allocations, problem.memory.demand, problem.bins)
+    violations = [_overload(problem.memory, memory), _overload(problem.time, time), *violations]
+    if misplaced := _misplacements(problem, allocations):
+        violations.append(functools.reduce(operator.add, misplaced))
+    used = _weighted(problem.time, time) + _weighted(problem.memory, memory)
+    # Eq. 5, 11. These floats order as their bits do, and XLA finds the largest integer sooner.
+    utilization = (used / problem.divisor[:, None]).view(jnp.int32).max(0).view(jnp.float32)
+    return Scores(utilization, cost.astype(jnp.float32), jnp.stack(violations).astype(jnp.float32))
+
+
+def constraint_count(problem: Problem) -> int:
+    """The number of rows in `Scores.violations`."""
+    rules = problem.leader, problem.allowed, problem.max_moves
+    has_placement = len(problem.separate) > 0 or any(rule is not None for rule in rules)
+    return 2 + (problem.wcet is not None) + has_placement
+
+
+def _loads(allocations: Array, demand: Array, bins: int) -> Array:
+    """(bins, P) sums of `demand`, which is (items, 1) or (items, bins)."""
+    items, size = allocations.shape
+    if max(items, bins) <= _BLOCK:
+        inside = allocations[:, None] == jnp.arange(bins)[None, :, None]
+        return jnp.where(inside, demand[:, :, None], 0).sum(0)
+    own = look_up(demand, allocations, axis=1) if demand.shape[1] > 1 else demand
+    empty = jnp.zeros((bins, size), demand.dtype)
+    cells = empty.at[allocations, jnp.arange(size)[None]]
+    return cells.add(jnp.broadcast_to(own, allocations.shape), mode="promise_in_bounds")
+
+
+def _running_loads(allocations: Array, demand: Array, bins: int) -> tuple[Array, Array]:
+    """The load of each item's bin once that item is in, (items, P), and the final loads, (bins, P)."""
+    items, size = allocations.shape
+    blocks = -(-items // _BLOCK)
+    length = -(-items // blocks)
+    up_to = np.tri(length, dtype=bool).T[None, :, :, None]
+    padding = (0, blocks * length - items)
+    places = jnp.pad(allocations, (padding, (0, 0))).reshape(blocks, length, size)
+    demands = jnp.pad(demand, padding).reshape(blocks, length, 1)
+    counted = jnp.where(up_to, demands[..., None], 0)
+    running = jnp.where(places[:, :, None] == places[:, None], counted, 0).sum(1)
+    added = jax.vmap(_loads, (0, 0, None))(places, demands, bins)
+    if blocks == 1:
+        return running[0], added[0]
+    loads = added.cumsum(0)
+    return (running + look_up(loads - added, places, axis=1)).reshape(-1, size)[:items], loads[-1]
+
+
+def _shortfall(test: DemandTest, allocations: Array, bins: int) -> Array:
+    """(tasks, P) by how much demand exceeds supply at each task's best point."""
+
+    def add_class(index: Array, demand: Array) -> Array:
+        wcet = jnp.where(test.period_class == index, test.wcet, 0)
+        above = _running_loads(allocations, wcet, bins)[0] - wcet[:, None]
+        return demand + test.releases[index][:, :, None] * above[None].astype(demand.dtype)
+
+    classes, points, _ = test.releases.shape
+    supply = look_up(test.supply, jnp.broadcast_to(allocations, (points, *allocations.shape)), axis=2)
+    return jax.lax.fori_loop(0, classes, add_class, test.wcet[None, :, None] - supply).min(0)
+
+
+def _total_lateness(lateness: Array) -> Array:
+    return jnp.clip(lateness, 0, LARGEST_TOTAL // len(lateness)).sum(0)
+
+
+def _overload(resource: Load, loads: Array) -> Array:
+    """Eq. 2–3, 8–9."""
+    return jnp.maximum(loads - resource.capacity[:, None], 0).sum(0)
+
+
+def _weighted(resource: Load, loads: Array) -> Array:
+    # The floor keeps XLA from fusing this product into the sum that follows, and costs no accuracy.
+    return jnp.floor(loads.astype(jnp.float32) * resource.rate[:, None])
+
+
+def _shared_bins(allocations: Array, pairs: Array) -> Array:
+    first, second = (
+        allocations.at[items].get(mode="promise_in_bounds") for items in jnp.unstack(pairs, axis=1)
+    )
+    return first == second
+
+
+def _misplacements(problem: Problem, allocations: Array) -> list[Array]:
+    """A count (P,) for each kind of placement rule that the problem has."""
+    counts = []
+    if len(problem.separate):
+        counts.append(2 * _shared_bins(allocations, problem.separate).sum(0))  # Eq. 4, 10: both orders
+    if problem.leader is not None:
+        counts.append((allocations != allocations[problem.leader]).sum(0))
+    if problem.allowed is not None:
+        counts.append((~look_up(problem.allowed, allocations, axis=1)).sum(0))
+    if problem.origin is not None and problem.max_moves is not None:
+        moves = ((allocations != problem.origin[:, None]) & (problem.origin[:, None] >= 0)).sum(0)
+        counts.append(jnp.maximum(moves - problem.max_moves, 0))
+    return counts

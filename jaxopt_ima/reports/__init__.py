@@ -1,0 +1,1 @@
+"""Designs and comparisons as tables, pages and kernel configurations."""

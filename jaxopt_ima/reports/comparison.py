@@ -1,0 +1,92 @@
+"""A comparison for people: the table, box plots, convergence plots, and a folder that holds them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxopt_ima.study.comparison import Comparison, LevelComparison
+from jaxsweep.files import write_csv, write_json
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+HEADER = ["Algorithm", "Feasible", "Min", "Max", "Mean", "Deviation", "Gap", "p", "Test", "Evaluations"]
+TITLES = {"tasks": "Tasks to partitions", "partitions": "Partitions to nodes"}
+
+
+def table(level: LevelComparison) -> list[list[str]]:
+    """The rows under `HEADER`."""
+    rows = []
+    for runs in level.algorithms:
+        row = runs.summary()
+        rows.append(
+            [
+                runs.algorithm,
+                f"{row['feasible']}/{len(runs.fronts)}",
+                *(f"{row[column]:.4f}" for column in ("min", "max", "mean", "deviation")),
+                "" if row["gap"] is None else f"{round(row['gap'], 6) + 0:.2%}",
+                "" if runs.p_value is None else f"{runs.p_value:.2g}",
+                runs.verdict,
+                f"{runs.evaluations:,.0f}",
+            ]
+        )
+    return rows
+
+
+def write_comparison(comparison: Comparison, folder: Path) -> None:
+    """Write comparison.json, table.csv, runs.csv, two pictures for each level, and comparison.html."""
+    from jaxsweep.ui.pages import figure_uri, save_figure, write_page
+
+    levels = comparison.levels.values()
+    write_json(folder / "comparison.json", comparison.document())
+    summaries = [{"level": level.level, **runs.summary()} for level in levels for runs in level.algorithms]
+    write_csv(folder / "table.csv", list(summaries[0]), [list(row.values()) for row in summaries])
+    each_run = (
+        [level.level, runs.algorithm, seed, len(front), runs.hypervolume[seed], runs.gap[seed]]
+        for level in levels
+        for runs in level.algorithms
+        for seed, front in enumerate(runs.fronts)
+    )
+    write_csv(folder / "runs.csv", ["level", "algorithm", "seed", "points", "hypervolume", "gap"], each_run)
+    sections: list[dict[str, Any]] = []
+    for level in levels:
+        figures = {"boxes": _boxes(level), "convergence": _convergence(level)}
+        for name, figure in figures.items():
+            save_figure(folder / f"{level.level}-{name}.png", figure)
+        pictures = {name: figure_uri(figure) for name, figure in figures.items()}
+        sections.append({"title": TITLES[level.level], "rows": table(level), "note": level.note, **pictures})
+    context = {"title": "Comparison of algorithms", "header": HEADER, "sections": sections}
+    write_page(folder / "comparison.html", "jaxopt_ima", "comparison.html", **context)
+
+
+def _boxes(level: LevelComparison) -> Figure:
+    from jaxsweep.ui.pages import new_figure
+
+    figure, names = (
+        new_figure(7, 1.2 + 0.35 * len(level.algorithms)),
+        [runs.algorithm for runs in level.algorithms],
+    )
+    axes = figure.subplots()
+    axes.boxplot([runs.hypervolume for runs in level.algorithms], orientation="horizontal")
+    axes.set_yticks(range(1, len(names) + 1), names, parse_math=False)
+    axes.invert_yaxis()
+    axes.set(xlabel="hypervolume", title=TITLES[level.level])
+    return figure
+
+
+def _convergence(level: LevelComparison) -> Figure:
+    from jaxsweep.ui.pages import new_figure
+
+    figure = new_figure(8, 3.8)
+    axes = figure.subplots()
+    for runs in level.algorithms:
+        (line,) = axes.plot(runs.generations, runs.convergence.mean(0), label=runs.algorithm)
+        quartiles = np.percentile(runs.convergence, [25, 75], axis=0)
+        axes.fill_between(runs.generations, *quartiles, color=line.get_color(), alpha=0.1, linewidth=0)
+    axes.set(xlabel="generation", ylabel="hypervolume: mean and quartiles", title=TITLES[level.level])
+    for text in figure.legend(loc="outside right center", fontsize="small", frameon=False).get_texts():
+        text.set_parse_math(False)
+    return figure

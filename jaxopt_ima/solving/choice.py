@@ -1,0 +1,75 @@
+"""From two fronts to one design."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from jaxopt_ima.solving.solution import COST_NAMES, Point, Solution
+from jaxsweep.errors import InputError
+
+RULES = ("balanced", "utilization", "cost")
+
+
+def parse_picks(texts: Iterable[str]) -> dict[str, str]:
+    """The options `--pick [LEVEL=]POINT`, by level."""
+    picks: dict[str, str] = {}
+    for text in texts:
+        found = re.fullmatch(rf"(?:(tasks|partitions)=)?({'|'.join(RULES)}|[1-9][0-9]{{0,8}})", text)
+        if not found:
+            raise InputError(
+                f"--pick {text}: expected [tasks=|partitions=] and a point's number or {', '.join(RULES)}"
+            )
+        picks |= dict.fromkeys([found[1]] if found[1] else COST_NAMES, found[2])
+    return picks
+
+
+def choose(
+    solution: Solution,
+    picks: Mapping[str, str | int] | None = None,
+    origin: Mapping[str, Mapping[str, str]] | None = None,
+) -> dict[str, int]:
+    """The index of one point on each front that isn't empty.
+
+    A level's pick is a point's number from 1, "utilization" or "cost" for the least of that, or "balanced",
+    the default. Given an earlier allocation `origin`, the default is balanced among those that move least.
+    """
+    chosen = {}
+    for level in solution:
+        front, pick = level.front, str((picks or {}).get(level.level, ""))
+        if not front:
+            continue
+        numbers = {str(index + 1): index for index in range(len(front))}
+        named = {**numbers, "utilization": 0, "cost": len(front) - 1, "balanced": _balanced(front, {})}
+        named[""] = _balanced(front, (origin or {}).get(level.level, {}))
+        if pick not in named:
+            raise InputError(f"can't pick {level.level}={pick}: that front has the points 1 to {len(front)}")
+        chosen[level.level] = named[pick]
+    return chosen
+
+
+def allocation_of(solution: Solution, chosen: Mapping[str, int] | None = None) -> dict[str, dict[str, str]]:
+    """The allocation at the `chosen` points, by default the recommended ones.
+
+    A level with no feasible allocation gives its least-violating one, which `check` will reject.
+    """
+    indices = choose(solution) if chosen is None else chosen
+    found = {
+        level.level: level.front[indices[level.level]] if level.front else level.closest for level in solution
+    }
+    return {kind: point.allocation if point else {} for kind, point in found.items()}
+
+
+def _balanced(front: Sequence[Point], origin: Mapping[str, str]) -> int:
+    """The point nearest the ideal one, with each objective as a share of its worst value on the front.
+
+    Scaling by the front's range instead would pay any price in one objective for a trifle in the other.
+    """
+    first, last = front[0], front[-1]
+
+    def rank(index: int) -> tuple[int, float]:
+        point = front[index]
+        moves = sum(point.allocation.get(item, place) != place for item, place in origin.items())
+        across = (point.utilization - first.utilization) / (last.utilization or 1)
+        down = (point.cost - last.cost) / (first.cost or 1)
+        return moves, across**2 + down**2
+
+    return min(range(len(front)), key=rank)

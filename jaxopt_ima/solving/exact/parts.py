@@ -1,0 +1,87 @@
+"""Views of a level that the exact method, the proofs and the explanations share."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+
+from jaxopt_ima.spec.level import Group, Level
+
+
+def units(level: Level) -> list[Group]:
+    """The items, in the sets that `together` binds; groups that overlap merge."""
+    unit_of = {item: {item} for item in range(len(level.items))}
+    for group in level.together:
+        merged = set().union(*(unit_of[item] for item in group))
+        unit_of.update(dict.fromkeys(merged, merged))
+    return [tuple(sorted(unit)) for item, unit in unit_of.items() if item == min(unit)]
+
+
+def open_bins(level: Level, unit: Iterable[int]) -> Sequence[int]:
+    """The bins that `allowed`, and a `max_moves` of 0, leave to all of `unit`."""
+    bins: Sequence[int] = range(len(level.bins))
+    for item in unit:
+        if level.allowed:
+            bins = [bin_ for bin_ in bins if level.allowed[item][bin_]]
+        if level.max_moves == 0 and level.origin and level.origin[item] >= 0:
+            bins = [bin_ for bin_ in bins if bin_ == level.origin[item]]
+    return bins
+
+
+def move_limit(level: Level) -> int | None:
+    """`max_moves`, where it rules anything out."""
+    if level.origin is None or level.max_moves is None:
+        return None
+    return level.max_moves if level.max_moves < sum(old >= 0 for old in level.origin) else None
+
+
+def priority_order(level: Level) -> Sequence[int]:
+    return level.timing.order if level.timing else range(len(level.items))
+
+
+def pinned(level: Level, places: Mapping[int, int]) -> Level:
+    """The level in which each item of `places` is allowed only there."""
+    bins = range(len(level.bins))
+    rows = level.allowed or ((True,) * len(bins),) * len(level.items)
+    allowed = tuple(
+        tuple(bin_ == places[item] for bin_ in bins) if item in places else row
+        for item, row in enumerate(rows)
+    )
+    return dataclasses.replace(level, allowed=allowed)
+
+
+def only(level: Level, items: Iterable[int]) -> Level:
+    """The level without its other items. If that has no allocation, nor has the whole."""
+    index = {item: new for new, item in enumerate(sorted(items))}
+
+    def picked(values: Sequence | None) -> tuple:
+        return tuple(values[item] for item in index) if values else ()
+
+    def within(group: Group) -> Group:
+        return tuple(index[item] for item in group if item in index)
+
+    separate = [(rule, within(group)) for rule, group in zip(level.separate_rules, level.separate)]
+    separate = [(rule, group) for rule, group in separate if len(group) > 1]
+    if timing := level.timing:
+        timing = dataclasses.replace(
+            timing,
+            wcet=picked(timing.wcet),
+            deadlines=picked(timing.deadlines),
+            exact_deadlines=picked(timing.exact_deadlines),
+            periods=picked(timing.periods),
+            order=within(timing.order),
+        )
+    return dataclasses.replace(
+        level,
+        items=picked(level.items),
+        time=dataclasses.replace(level.time, demand=picked(level.time.demand)),
+        memory=dataclasses.replace(level.memory, demand=picked(level.memory.demand)),
+        timing=timing,
+        delays=tuple(
+            (index[a], index[b], delay) for a, b, delay in level.delays if a in index and b in index
+        ),
+        separate=tuple(group for _, group in separate),
+        separate_rules=tuple(rule for rule, _ in separate),
+        together=tuple(group for group in map(within, level.together) if len(group) > 1),
+        allowed=picked(level.allowed) or None,
+        misfits=frozenset((index[item], bin_) for item, bin_ in level.misfits if item in index),
+        origin=picked(level.origin) or None,
+    )

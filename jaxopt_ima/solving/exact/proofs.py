@@ -1,0 +1,126 @@
+"""Quick proofs that a level has no allocation, in exact integers."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+
+from jaxopt_ima.solving.exact.parts import only, open_bins, units
+from jaxopt_ima.spec.checker import evaluate, plain
+from jaxopt_ima.spec.level import Group, Level
+from jaxopt_ima.spec.response import response_time
+
+BIN_WORDS = {"tasks": "partitions", "partitions": "nodes"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Proof:
+    reason: str
+    items: Group  # these alone have no allocation
+
+
+def quick_proof(level: Level) -> Proof | None:
+    """A proof that takes no search, or None."""
+    choices = {unit: open_bins(level, unit) for unit in units(level)}
+    proofs = itertools.chain(
+        _contradictions(level, choices), _homeless(level, choices), _totals(level, choices), _rush(level)
+    )
+    return next(proofs, None)
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def _named(level: Level, items: Sequence[int]) -> str:
+    return listed([level.items[item] for item in items])
+
+
+def _contradictions(level: Level, choices: dict[Group, Sequence[int]]) -> Iterator[Proof]:
+    unit_of = {item: unit for unit in choices for item in unit}
+    for group in level.separate:
+        first_of: dict[Group, int] = {}
+        for item in group:
+            if (other := first_of.setdefault(unit_of[item], item)) != item:
+                yield Proof(f"{_named(level, (other, item))} must be both together and apart", unit_of[item])
+        bins = set().union(*(choices[unit] for unit in first_of))
+        if bins and len(bins) < len(group):
+            reason = f"{_named(level, group)} need {len(group)} different {BIN_WORDS[level.kind]}"
+            yield Proof(f"{reason}, and have {len(bins)} to choose from", sum(first_of, ()))
+
+
+def _homeless(level: Level, choices: dict[Group, Sequence[int]]) -> Iterator[Proof]:
+    for unit, bins in choices.items():
+        if not any(_fits_alone(level, unit, bin_) for bin_ in bins):
+            who = _named(level, unit) + (", which must be together, fit" if len(unit) > 1 else " fits")
+            reason = f"{who} none of the {BIN_WORDS[level.kind]}, even alone"
+            if broken := evaluate(only(level, unit), [bins[0] if bins else 0] * len(unit)).violations:
+                reason += f"; for example, {broken[0].message}"
+            yield Proof(reason, unit)
+
+
+def _fits_alone(level: Level, unit: Group, bin_: int) -> bool:
+    for resource in (level.time, level.memory):
+        if sum(resource.of(item, bin_) for item in unit) > resource.capacity[bin_]:
+            return False
+    if (timing := level.timing) is None:
+        return True
+    tasks = sorted(unit, key=timing.order.index) if len(unit) > 1 else unit
+    finish: Sequence[int | None] = list(itertools.accumulate(timing.wcet[task] for task in tasks))
+    if level.periodic:
+        finish = [response_time(level, task, bin_, tasks[:rank]) for rank, task in enumerate(tasks)]
+    return all(end is not None and end <= timing.deadlines[task] for task, end in zip(tasks, finish))
+
+
+def _totals(level: Level, choices: dict[Group, Sequence[int]]) -> Iterator[Proof]:
+    """The items that are confined to some bins need more than those have."""
+    everywhere = frozenset(range(len(level.bins)))
+    confined: dict[frozenset[int], list[int]] = {}
+    for unit, open_ in choices.items():
+        confined.setdefault(everywhere if len(open_) == len(everywhere) else frozenset(open_), []).extend(
+            unit
+        )
+    for bins in [
+        *sorted(confined.keys() - {everywhere}, key=lambda bins: (len(bins), sorted(bins)))[:200],
+        everywhere,
+    ]:
+        items = [item for others, members in confined.items() if others <= bins for item in members]
+        for name, resource in (("time", level.time), ("memory", level.memory)):
+            places = bins if resource.depends_on_bin else (0,)
+            demand = {item: min(resource.of(item, bin_) for bin_ in places) for item in items}
+            needed, capacity = sum(demand.values()), sum(resource.capacity[bin_] for bin_ in bins)
+            if needed <= capacity:
+                continue
+            largest = sorted(items, key=demand.__getitem__, reverse=True)
+            sums = itertools.accumulate(demand[item] for item in largest)
+            enough = set(largest[: next(count for count, load in enumerate(sums, 1) if load > capacity)])
+            who, where = f"the {level.kind}", f"the {BIN_WORDS[level.kind]}"
+            if len(bins) < len(level.bins):
+                where = listed([level.bins[bin_] for bin_ in sorted(bins)])
+                who += f" that are confined to {where}"
+            amounts, limit = f"more {name} than can be used in", sum(resource.limit[bin_] for bin_ in bins)
+            if len(scales := {resource.unit[bin_] for bin_ in bins}) == 1:
+                scale = scales.pop()
+                usable = f"{plain(limit * scale)}"
+                if needed <= limit:
+                    usable = f"in steps of {plain(scale)} only {plain(capacity * scale)}"
+                amounts = f"{plain(needed * scale)} of {name}, and {usable} can be used in"
+            whole = [item for unit in choices if not enough.isdisjoint(unit) for item in unit]
+            yield Proof(f"{who} need {amounts} {where}", tuple(sorted(whole)))
+
+
+def _rush(level: Level) -> Iterator[Proof]:
+    """More work is due by some time than all the partitions can do until then."""
+    if (timing := level.timing) is None or level.periodic:
+        return
+    by_deadline = sorted(range(len(level.items)), key=timing.deadlines.__getitem__)
+    capacities, due, full = sorted(level.time.capacity, reverse=True), 0, 0
+    for count, task in enumerate(by_deadline, 1):
+        due += timing.wcet[task]
+        while capacities and capacities[-1] <= timing.deadlines[task]:
+            full += capacities.pop()
+        if due > (possible := full + len(capacities) * timing.deadlines[task]):
+            reason = f"the tasks due by {plain(timing.exact_deadlines[task])} take {plain(due * timing.tick)}"
+            yield Proof(
+                f"{reason}, and the partitions can do {plain(possible * timing.tick)} by then",
+                tuple(sorted(by_deadline[:count])),
+            )

@@ -1,0 +1,1 @@
+"""What a system and a right design are: exact arithmetic, and free of JAX."""

@@ -1,0 +1,204 @@
+"""The judge of every allocation: exact arithmetic on the host, and nothing from the kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
+from typing import Any
+
+from jaxopt_ima.spec.level import Level, Resource
+from jaxopt_ima.spec.response import response_time
+from jaxsweep.errors import InputError
+
+
+def plain(number: Fraction) -> int | float:
+    """For JSON and for people: an exact integer where the number is whole."""
+    return number.numerator if number.denominator == 1 else float(number)
+
+
+@dataclasses.dataclass(frozen=True)
+class Violation:
+    """One broken rule."""
+
+    rule: str  # time, memory, deadline, separate, replicas, periods, together, allowed, moves or unplaced
+    items: tuple[str, ...]
+    bin: str | None
+    excess: Fraction | None  # in the file's unit, or a count of items; None for a task that never finishes
+    message: str
+    severity: float = 1.0  # the excess as a share of its limit, to compare rules of different units
+
+    def document(self) -> dict[str, Any]:
+        excess = None if self.excess is None else plain(self.excess)
+        return {
+            "rule": self.rule,
+            "items": list(self.items),
+            "in": self.bin,
+            "excess": excess,
+            "message": self.message,
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """All that follows from one allocation of one level."""
+
+    allocation: tuple[int, ...]
+    members: tuple[tuple[int, ...], ...]  # each bin's items; tasks by falling priority
+    time_loads: tuple[int, ...]  # (bins,) in the level's integers, like the next
+    memory_loads: tuple[int, ...]
+    utilizations: tuple[Fraction, ...]  # (bins,)
+    cost: Fraction  # mean finish time or communication delay, in the file's unit
+    finish: tuple[int | None, ...]  # (tasks,) ticks that the deadline is compared with; None for never
+    violations: tuple[Violation, ...]
+
+    @property
+    def feasible(self) -> bool:
+        return not self.violations
+
+    @property
+    def utilization(self) -> Fraction:
+        return max(self.utilizations)
+
+    @property
+    def objectives(self) -> tuple[float, float]:
+        return float(self.utilization), float(self.cost)
+
+    @property
+    def severity(self) -> float:
+        """Ranks infeasible allocations; the lower, the nearer to feasible."""
+        return sum(violation.severity for violation in self.violations)
+
+
+def evaluate(level: Level, allocation: Iterable[int]) -> Evaluation:
+    """Objectives and broken rules of an allocation by index. An item in bin -1 counts as unplaced."""
+    places = tuple(map(int, allocation.tolist() if hasattr(allocation, "tolist") else allocation))
+    if len(places) != len(level.items) or not -1 <= min(places) <= max(places) < len(level.bins):
+        raise InputError(f"an allocation needs {len(level.items)} indices from 0 to {len(level.bins) - 1}")
+    members: list[list[int]] = [[] for _ in level.bins]
+    for item in level.timing.order if level.timing else range(len(places)):
+        if places[item] >= 0:
+            members[places[item]].append(item)
+    time_loads, memory_loads = _loads(level.time, members), _loads(level.memory, members)
+    utilizations = tuple(
+        level.weight * time / time_size + (1 - level.weight) * memory / memory_size
+        for time, time_size, memory, memory_size in zip(
+            time_loads, level.time.size, memory_loads, level.memory.size
+        )
+    )
+    total, finish = _finish_times(level, members)
+    total += sum(delay for first, second, delay in level.delays if places[first] != places[second])
+    violations = (
+        *_overloads(level, "time", level.time, time_loads, members),
+        *_overloads(level, "memory", level.memory, memory_loads, members),
+        *_missed_deadlines(level, places, finish),
+        *_broken_groups(level, places),
+        *_misplaced(level, places),
+    )
+    held = tuple(map(tuple, members))
+    return Evaluation(
+        places, held, time_loads, memory_loads, utilizations, total * level.cost_unit, finish, violations
+    )
+
+
+def _loads(resource: Resource, members: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    demand, stride = resource.demand, resource.depends_on_bin
+    return tuple(sum([demand[item][bin_ * stride] for item in held]) for bin_, held in enumerate(members))
+
+
+def _finish_times(level: Level, members: Sequence[Sequence[int]]) -> tuple[int, tuple[int | None, ...]]:
+    """The sum in Eq. 6, and the times that must meet the deadlines: Eq. 1's, or response times."""
+    if level.timing is None:
+        return 0, ()
+    wcet, periodic, total = level.timing.wcet, level.periodic, 0
+    finish: list[int | None] = [None] * len(wcet)
+    for partition, held in enumerate(members):
+        clock = 0
+        for rank, task in enumerate(held):
+            clock += wcet[task]
+            total += clock
+            finish[task] = response_time(level, task, partition, held[:rank]) if periodic else clock
+    return total, tuple(finish)
+
+
+def _overloads(
+    level: Level, rule: str, resource: Resource, loads: Sequence[int], members: Sequence[Sequence[int]]
+) -> Iterator[Violation]:
+    for bin_, load in enumerate(loads):
+        if load > resource.capacity[bin_]:
+            name, unit = level.bins[bin_], resource.unit[bin_]
+            used, limit = load * unit, resource.limit[bin_] * unit
+            has = "has" if resource.limit[bin_] == resource.size[bin_] else "is capped at"
+            message = f"{name} needs {plain(used)} of {rule} and {has} {plain(limit)}"
+            message += f": {plain(used - limit)} too much"
+            items = tuple(level.items[item] for item in members[bin_])
+            yield Violation(rule, items, name, used - limit, message, float(used / limit - 1))
+
+
+def _missed_deadlines(
+    level: Level, places: Sequence[int], finish: Sequence[int | None]
+) -> Iterator[Violation]:
+    if (timing := level.timing) is None:
+        return
+    for task, (ticks, deadline) in enumerate(zip(finish, timing.deadlines)):
+        if (ticks is not None and ticks <= deadline) or places[task] < 0:
+            continue
+        name, holder, due = level.items[task], level.bins[places[task]], timing.exact_deadlines[task]
+        if ticks is None:
+            message = f"{name} may never finish in {holder}: the tasks above it use all the time"
+            yield Violation("deadline", (name,), holder, None, message)
+        else:
+            yield lateness(name, holder, ticks * timing.tick, due)
+
+
+def lateness(task: str, partition: str, end: Fraction, due: Fraction) -> Violation:
+    message = f"{task} finishes at {plain(end)} in {partition}, {plain(end - due)} after its deadline"
+    return Violation("deadline", (task,), partition, end - due, message, float(1 - due / end))
+
+
+def _broken_groups(level: Level, places: Sequence[int]) -> Iterator[Violation]:
+    reasons = {
+        "separate": "must be separate",
+        "replicas": "are replicas" if level.kind == "tasks" else "hold replicas of one task",
+        "periods": "their periods don't divide one another",
+    }
+    for rule, group in zip(level.separate_rules, level.separate):
+        if len({places[item] for item in group}) == len(group):
+            continue
+        for bin_, names in _by_bin(level, places, group).items():
+            if len(names) > 1:
+                message = f"{', '.join(names)} share {bin_}, but {reasons[rule]}"
+                yield Violation(rule, tuple(names), bin_, Fraction(len(names) - 1), message, len(names) - 1)
+    for group in level.together:
+        if len(spread := _by_bin(level, places, group)) > 1:
+            members = tuple(level.items[item] for item in group)
+            strays = sum(map(len, spread.values())) - max(map(len, spread.values()))
+            message = f"{', '.join(members)} must be together, but lie in {', '.join(spread)}"
+            yield Violation("together", members, None, Fraction(strays), message, strays)
+
+
+def _by_bin(level: Level, places: Sequence[int], group: Sequence[int]) -> dict[str, list[str]]:
+    spread: dict[str, list[str]] = {}
+    for item in group:
+        if places[item] >= 0:
+            spread.setdefault(level.bins[places[item]], []).append(level.items[item])
+    return spread
+
+
+def _misplaced(level: Level, places: Sequence[int]) -> Iterator[Violation]:
+    if -1 in places:
+        names = tuple(name for name, bin_ in zip(level.items, places) if bin_ < 0)
+        message = f"placed nowhere: {', '.join(names[:20])}{', ...' if names[20:] else ''}"
+        yield Violation("unplaced", names, None, Fraction(len(names)), message, len(names))
+    for item, bin_ in enumerate(places if level.allowed else ()):
+        name, holder = level.items[item], level.bins[bin_]
+        if (item, bin_) in level.misfits:
+            message = f"the period of {name} doesn't divide the frame of {holder}"
+            yield Violation("periods", (name,), holder, Fraction(1), message)
+        elif level.allowed and bin_ >= 0 and not level.allowed[item][bin_]:
+            yield Violation("allowed", (name,), holder, Fraction(1), f"{name} is not allowed in {holder}")
+    if level.origin is not None and level.max_moves is not None:
+        moved = tuple(name for name, old, new in zip(level.items, level.origin, places) if 0 <= old != new)
+        if (excess := len(moved) - level.max_moves) > 0:
+            message = f"{len(moved)} {level.kind} move, and at most {level.max_moves} may"
+            yield Violation("moves", moved, None, Fraction(excess), message, excess)

@@ -1,0 +1,1 @@
+"""The commands' frame, progress and pages."""

@@ -1,0 +1,245 @@
+import jax
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+
+import jaxattack as ja
+from jaxattack.training.accuracy import accuracy
+from jaxsweep.errors import InputError
+
+IMAGES = np.random.default_rng(0).random((3, 7, 6, 3), np.float32)
+
+
+class Builder:
+    """`add("Conv", x, kernel, pads=...)` appends a node; arguments that aren't names become constants."""
+
+    def __init__(self):
+        self.nodes, self.constants, self.generator = [], [], np.random.default_rng(0)
+
+    def __call__(self, operation, *inputs, outputs=1, **attributes):
+        names = [f"v{len(self.nodes)}_{at}" for at in range(outputs)]
+        self.nodes.append(helper.make_node(operation, list(map(self.name, inputs)), names, **attributes))
+        return names if outputs > 1 else names[0]
+
+    def name(self, value):
+        if isinstance(value, str):
+            return value
+        array = np.asarray(value)
+        array = array.astype(np.float32) if array.dtype.kind == "f" else array
+        self.constants.append(numpy_helper.from_array(array, f"c{len(self.constants)}"))
+        return self.constants[-1].name
+
+    def random(self, *shape):
+        return self.generator.standard_normal(shape) / 2
+
+    def save(self, path, results, shape=("n", 3, 7, 6), opset=18, dtype=onnx.TensorProto.FLOAT, **options):
+        scores = self("Concat", *(self("Flatten", result) for result in results), axis=1)
+        ends = (
+            [helper.make_tensor_value_info("x", dtype, shape)],
+            [helper.make_tensor_value_info(scores, 1, None)],
+        )
+        graph = helper.make_graph(self.nodes, "test", *ends, self.constants)
+        onnx.save(
+            helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9),
+            path,
+            **options,
+        )
+        return path
+
+
+def run(path, inputs):
+    """onnxruntime's scores, one image at a time."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return np.stack(
+        [session.run(None, {session.get_inputs()[0].name: one[None]})[0].ravel() for one in inputs]
+    )
+
+
+def spatial(add):
+    def normalised(x):
+        return add("BatchNormalization", x, add.random(6), add.random(6), add.random(6), np.arange(1.0, 7))
+
+    x = normalised(add("Conv", "x", add.random(6, 3, 3, 3), add.random(6), pads=[1, 1, 1, 1]))
+    shared = add("Conv", x, add.random(6, 1, 3, 2), group=6, auto_pad="SAME_LOWER", strides=[2, 2])
+    uneven = {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 1, 0, 0], "ceil_mode": 1}
+    return [
+        *(shared, normalised(shared)),
+        add("Conv", x, add.random(4, 3, 2, 2), group=2, dilations=[2, 1], pads=[0, 1, 2, 0]),
+        *(add(pool, x, kernel_shape=[2, 2], strides=[2, 2]) for pool in ("MaxPool", "AveragePool")),
+        *(add(pool, x, **uneven) for pool in ("MaxPool", "AveragePool")),
+        add("AveragePool", x, count_include_pad=1, **uneven),
+        *(add(pool, x) for pool in ("GlobalAveragePool", "GlobalMaxPool")),
+        add("LRN", x, size=3, alpha=0.1),
+        add("InstanceNormalization", x, add.random(6), add.random(6)),
+        add(
+            "Resize",
+            x,
+            "",
+            [1.0, 1, 2, 1.5],
+            nearest_mode="floor",
+            coordinate_transformation_mode="asymmetric",
+        ),
+        add("Resize", x, "", [1.0, 1, 0.6, 2], mode="linear"),
+    ]
+
+
+def arithmetic(add):
+    x = add("Sub", "x", add.random(3, 1, 1) / 4 + 0.5)
+    rows = add("Flatten", x)
+    unary = "Relu LeakyRelu Elu Selu Celu Sigmoid HardSigmoid HardSwish"
+    unary += " Softplus Softsign Mish Erf Tanh Abs Neg Exp"
+    return [
+        *(add(operation, x) for operation in unary.split()),
+        add("Mul", x, add("Sigmoid", add("ReduceMean", x, [2, 3]))),
+        add("PRelu", x, add.random(3, 1, 1)),
+        *(
+            add("Clip", x, -0.1, 0.2),
+            add("Clip", x, "", 0.0),
+            add("Pow", x, 2.0),
+            add("Max", x, add.random(6), 0.1),
+        ),
+        add("Where", add("Greater", x, 0.0), x, add.random(7, 1)),
+        *(add(reduce, x, [1, -1], keepdims=0) for reduce in ("ReduceSum", "ReduceMax", "ReduceL2")),
+        add("Gemm", rows, add.random(5, 126), add.random(5), transB=1, alpha=0.5, beta=2.0),
+        add("MatMul", x, add.random(6, 2)),
+        add("MatMul", x, add("Transpose", x, perm=[0, 1, 3, 2])),
+        add(
+            "MatMul", rows, add("DequantizeLinear", np.ones((126, 2), np.int8), [0.1, 0.2], np.int8([3, -1]))
+        ),
+        *(add("Softmax", x, axis=1), add("LogSoftmax", rows), add("LayerNormalization", x, add.random(6))),
+    ]
+
+
+def shaping(add):
+    batch = add("Unsqueeze", add("Gather", add("Shape", "x"), 0), [0])
+    shuffled = add("Transpose", add("Reshape", "x", [0, 3, 7, 2, 3]), perm=[0, 3, 2, 1, 4])
+    return [
+        add("Reshape", shuffled, add("Concat", batch, add("Div", [84], [2]), [-1], axis=0)),
+        add("Slice", "x", [1, -1], [2**62, -(2**62)], [2, 1], [2, -1]),
+        add("Pad", "x", [0, 1, 2, 0, 0, 0, -1, 3], 0.5),
+        add("Pad", "x", [1, 2], "", [3], mode="reflect"),
+        add("Concat", *add("Split", "x", [1, 2], axis=1, outputs=2)[::-1], axis=1),
+        add("Squeeze", add("Gather", "x", [-1], axis=1), [1]),
+        *(add("Transpose", "x", perm=order) for order in ([0, 2, 3, 1], [0, 3, 1, 2])),
+        add("Add", "x", add("Expand", add("Cast", add("Range", 0, 6, 1), to=1), [7, 1])),
+        add("Tile", add("Dropout", add("Identity", "x")), [1, 2, 1, 1]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("family", "batch"), [(spatial, "n"), (arithmetic, "n"), (shaping, "n"), (shaping, 1)]
+)
+def test_operations_equal_onnxruntime(tmp_path, family, batch):
+    add = Builder()
+    path = add.save(tmp_path / "net.onnx", family(add), (batch, 3, 7, 6))
+    model = ja.load_model(path, black_box=False, input_range=1)
+    np.testing.assert_allclose(model(IMAGES), run(path, IMAGES.transpose(0, 3, 1, 2)), atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("steps", "white"),
+    [
+        ([], 1),
+        ([("Div", 255.0)], 255),
+        ([("Sub", 120.0)], 255),
+        ([("Sub", 0.45), ("Div", 0.22)], 1),
+        ([("Mul", 255.0), ("Sub", 120.0), ("Div", 60.0)], 1),
+    ],
+)
+def test_the_pixels_range_is_read_from_the_graph(tmp_path, steps, white):
+    add, x = Builder(), "x"
+    for operation, number in steps:
+        x = add(operation, x, number)
+    path = add.save(tmp_path / "net.onnx", [x], ("n", 7, 6, 3))
+    np.testing.assert_allclose(ja.load_model(path)(IMAGES), run(path, IMAGES * white), atol=1e-4)
+
+
+def test_options_external_weights_and_free_sizes(tmp_path):
+    add = Builder()
+    x = add("Conv", add("Transpose", "x", perm=[0, 3, 1, 2]), add.random(4, 3, 3, 3))
+    external = {"save_as_external_data": True, "location": "net.data", "size_threshold": 0}
+    path = add.save(tmp_path / "net.onnx", [add("GlobalAveragePool", x)], (1, "h", "w", "c"), **external)
+    options = {"mean": [0.1, 0.2, 0.3], "deviation": 0.5}
+    wanted = run(path, (IMAGES - np.float32(options["mean"])) * 2)
+    for black_box in (False, True):
+        np.testing.assert_allclose(
+            ja.load_model(path, black_box=black_box, **options)(IMAGES), wanted, atol=1e-5
+        )
+    assert jax.tree.structure(ja.load_model(path)) == jax.tree.structure(ja.load_model(path))
+    (tmp_path / "net.data").unlink()
+    with pytest.raises(InputError, match=r"net\.data"):
+        ja.load_model(path)
+
+
+def test_weights_outside_the_models_folder_are_not_read(tmp_path):
+    add = Builder()
+    external = {"save_as_external_data": True, "location": "net.data", "size_threshold": 0}
+    model = onnx.load(
+        add.save(tmp_path / "net.onnx", [add("Mul", "x", add.random(7, 6))], **external),
+        load_external_data=False,
+    )
+    model.graph.initializer[0].external_data[0].value = "../net.data"
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner/net.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(InputError, match="can't read the weights"):
+        ja.load_model(tmp_path / "inner/net.onnx")
+
+
+def test_what_the_file_does_not_say_is_asked_for(tmp_path):
+    with pytest.raises(InputError, match="--layout"):
+        ja.load_model(Builder().save(tmp_path / "cube.onnx", ["x"], (1, 3, 3, 3)))
+    flat = Builder().save(tmp_path / "flat.onnx", ["x"], ("n", 126))
+    with pytest.raises(InputError, match="--layout"):
+        ja.load_model(flat)(IMAGES)
+    np.testing.assert_array_equal(
+        ja.load_model(flat, layout="nchw")(IMAGES), IMAGES.transpose(0, 3, 1, 2).reshape(3, -1)
+    )
+    for content in (b"", b"not a model", flat.read_bytes()[:40]):
+        flat.write_bytes(content)
+        with pytest.raises(InputError, match="not an ONNX file"):
+            ja.load_model(flat)
+
+
+def test_a_lacking_operation_is_named_and_runs_as_a_black_box(tmp_path):
+    add = Builder()
+    path = add.save(tmp_path / "odd.onnx", [add("CumSum", "x", 2)], (2, 3, 7, 6))
+    with pytest.raises(InputError, match="lacks CumSum"):
+        ja.load_model(path, black_box=False)
+    box = ja.load_model(path)
+    np.testing.assert_allclose(box(IMAGES), IMAGES.transpose(0, 3, 1, 2).cumsum(2).reshape(3, -1), atol=1e-5)
+    with pytest.raises(InputError, match="CumSum"):
+        ja.certify(box, IMAGES, [0, 0, 0])
+    with pytest.raises(InputError, match="CumSum"):
+        ja.attack(jax.random.key(0), box, IMAGES, [0, 0, 0], ja.PGD(epsilon=0.1))
+
+
+def test_a_softmax_is_seen_through_with_a_fixed_batch(tmp_path):
+    add = Builder()
+    path = add.save(
+        tmp_path / "net.onnx",
+        [add("Softmax", add("Mul", add("Flatten", add("Relu", "x")), 500.0))],
+        (1, 7, 6, 3),
+        11,
+    )
+    np.testing.assert_allclose(ja.load_model(path).logits(IMAGES), 500 * IMAGES.reshape(3, -1), rtol=1e-6)
+
+
+def test_public_networks_equal_onnxruntime(shared):
+    paths = [*shared.glob("models/*.onnx"), *shared.glob("verification/onnx/*.onnx")]
+    assert paths
+    for path in paths:
+        model = ja.load_model(path, black_box=False)
+        images = np.random.default_rng(0).random((2, *model.input_shape), np.float32)
+        wanted = run(path, images * 255 if "lenet" in path.name else images.transpose(0, 3, 1, 2))
+        np.testing.assert_allclose(model(images), wanted, atol=1e-4, err_msg=path.name)
+
+
+@pytest.mark.parametrize(("name", "stated"), [("mnist_cnn", 0.9820), ("cifar10_lenet", 0.7488)])
+def test_public_networks_score_their_stated_accuracy(shared, name, stated):
+    data = ja.load_data(shared / f"data/{name.split('_')[0]}_test.npz")
+    assert accuracy(ja.load_model(shared / f"models/{name}.onnx"), *data) == pytest.approx(stated, abs=1e-4)

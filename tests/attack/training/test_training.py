@@ -1,0 +1,120 @@
+import json
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import pytest
+from flax.traverse_util import flatten_dict
+
+import jaxattack as ja
+from jaxattack.data.splitting import open_for_training
+from jaxattack.models.card import read_card
+from jaxattack.models.storage import read_arrays
+from jaxattack.training import stepping
+from jaxattack.training import trainer as training
+from jaxsweep.errors import InputError
+
+
+@pytest.fixture(scope="module")
+def bars():
+    """Noise with a bright row (class 0) or a bright column (class 1)."""
+    generator = np.random.default_rng(0)
+    images, labels = generator.integers(0, 80, (80, 8, 8, 1), np.uint8), np.arange(80) % 2
+    for image, label, at in zip(images, labels, generator.integers(2, 6, 80)):
+        (image.swapaxes(0, 1) if label else image)[at] = 255
+    return images, labels
+
+
+def test_a_killed_command_resumes_to_the_same_weights(tmp_path, cli):
+    line = ["train", "--data=digits", "--arch=mlp-2x16", "--epochs=40", "--batch-size=32", "--shift=1"]
+    line += ["--dropout=0.1", "--json"]
+    killed, checkpoint = tmp_path / "killed", tmp_path / "killed/checkpoint.safetensors"
+    arguments = [sys.executable, "-m", "jaxattack", *line, "--out", killed, "--checkpoint-seconds", "0"]
+    with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as process:
+        while not checkpoint.exists() and process.poll() is None:
+            time.sleep(0.005)
+        process.kill()
+    assert not (killed / "card.json").exists()
+
+    learn, test = open_for_training("digits", None)
+    settings = {"epochs": 40, "batch_size": 32, "shift": 1, "dropout": 0.1, "class_names": learn.class_names}
+    with pytest.raises(InputError, match="unfinished run"):
+        training.train(jax.random.key(1), "mlp-2x16", learn.images, learn.labels, out=killed, **settings)
+    resumed = cli("jaxattack", *line, "--out", killed)
+    assert "Resuming" in resumed.stderr
+    training.train(
+        jax.random.key(0), "mlp-2x16", learn.images, learn.labels, out=tmp_path / "alone", **settings
+    )
+    np.testing.assert_equal(
+        *(read_arrays(tmp_path / name / "weights.safetensors") for name in ("killed", "alone"))
+    )
+
+    right = np.mean(np.argmax(ja.load_model(killed)(test.images), 1) == test.labels)
+    assert json.loads(resumed.stdout)["accuracy"] == right > 0.5
+    assert sorted(file.name for file in killed.iterdir()) == ["card.json", "weights.safetensors"]
+
+
+def test_convolutions_learn_and_a_head_can_be_trained_on_them(tmp_path, bars):
+    images, labels = bars
+    key, first = jax.random.key(0), tmp_path / "first"
+    settings = {
+        "epochs": 15,
+        "batch_size": 20,
+        "learning_rate": 5e-3,
+        "test": (images[60:], labels[60:]),
+        "int8": True,
+    }
+    model = training.train(key, "cnn7-4", images[:60], labels[:60], out=first, **settings)
+    assert read_card(first).accuracy >= 0.95
+    np.testing.assert_equal(jax.device_get(ja.load_model(first).params), jax.device_get(model.params))
+
+    written = (first / "weights.safetensors").stat().st_mtime_ns
+    training.train(key, "cnn7-4", images[:60], labels[:60], out=first, **settings)
+    with pytest.raises(InputError, match="already holds another model"):
+        training.train(key, "cnn7-4", images, labels, out=first, **settings)
+    assert (first / "weights.safetensors").stat().st_mtime_ns == written
+
+    second = training.train(
+        key,
+        "cnn7-4",
+        images[:60],
+        1 - labels[:60],
+        start=str(first),
+        freeze=["features"],
+        epochs=20,
+        learning_rate=0.02,
+    )
+    before, after = (flatten_dict(jax.device_get(one.params), sep="/") for one in (model, second))
+    assert {name.split("/")[1] for name in before if not np.array_equal(before[name], after[name])} == {
+        "head"
+    }
+    assert np.mean(np.argmax(second(images[60:]), 1) != labels[60:]) >= 0.9
+
+
+def test_augmentation_draws_every_shift_and_mirror():
+    image = np.arange(25.0, dtype=np.float32).reshape(5, 5)
+    padded = np.pad(image, 1, "reflect")
+    shifted = [padded[row : row + 5, column : column + 5] for row in range(3) for column in range(3)]
+    drawn = jax.jit(stepping.augment, static_argnums=(2, 3))(
+        jax.random.key(0), np.tile(image[..., None], (300, 1, 1, 1)), 1, True
+    )
+    assert {one.tobytes() for one in np.asarray(drawn)} == {
+        one[:, ::way].tobytes() for one in shifted for way in (1, -1)
+    }
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "message"),
+    [
+        ("vgg19", {}, "did you mean 'vgg16'"),
+        ("mlp-2x4", {"epochs": 0}, "epochs"),
+        ("mlp-2x4", {"start": "mnist-mlp"}, "no layer of mnist-mlp fits"),
+        ("mlp-2x4", {"freeze": ["head"]}, "can't freeze"),
+        ("mlp-2x4", {"learning_rate": 1e30}, "not finite"),
+    ],
+)
+def test_bad_settings_are_named(bars, architecture, settings, message):
+    with pytest.raises(InputError, match=message):
+        training.train(jax.random.key(0), architecture, *bars, **settings)
