@@ -17,10 +17,10 @@ from .reports.design import write_results as write_results
 from .reports.export import configuration as configuration
 from .solving.choice import allocation_of as allocation_of
 from .solving.choice import choose as choose
+from .solving.saved import check as check
 from .solving.solver import Solution as Solution
 from .solving.solver import solve as solve
 from .spec.design import Design as Design
-from .spec.design import check as check
 from .spec.generator import generate as generate
 from .spec.system import System as System
 from .study.comparison import compare as compare

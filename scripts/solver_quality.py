@@ -15,8 +15,8 @@ import numpy as np
 import jaxopt_ima as ima
 from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.solving.solution import LevelSolution
+from jaxopt_ima.spec.level import LEVELS
 from jaxopt_ima.study.indicators import gap, non_dominated
-from jaxopt_ima.study.sweeping import LEVELS
 from jaxsweep.files import write_json
 from jaxsweep.ui.terminal import print_table
 from scripts.benchmarks.harness import SHARED
@@ -49,7 +49,7 @@ def gaps(name: str, system: ima.System, known: dict[str, list]) -> list[tuple]:
     """The runs that are judged join the reference too, so that no gap is below 0."""
     rows = []
     for level in ima.solve(0, system, time_limit=SECONDS):
-        fronts = points(level), pygmo_nsga2(LEVELS[level.level](system), 0, seconds=SECONDS).front()
+        fronts = points(level), pygmo_nsga2(LEVELS[level.level].build(system), 0, seconds=SECONDS).front()
         fronts = [np.reshape(front, (-1, 2)) for front in fronts]
         best = non_dominated(np.concatenate([known[level.level], *fronts]))
         shares = [f"{gap(front, True, best):.2%}" if len(front) else "nothing feasible" for front in fronts]

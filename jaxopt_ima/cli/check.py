@@ -17,11 +17,11 @@ def command(
     out: options.ReportOption = None,
 ) -> None:
     """Verify an allocation in exact arithmetic: each broken rule, and each task's slack."""
-    from jaxopt_ima.formats.allocations import read_allocation
     from jaxopt_ima.reports import summary
     from jaxopt_ima.reports.design import write_results
     from jaxopt_ima.solving.choice import parse_picks
-    from jaxopt_ima.spec.design import check
+    from jaxopt_ima.solving.saved import check, read_allocation
+    from jaxopt_ima.spec.level import LEVELS
     from jaxsweep.files import to_json
 
     system = options.open_system(file, column)
@@ -35,9 +35,7 @@ def command(
         options.print_loads(design)
         for kind, (level, result) in design.levels.items():
             utilization, cost = map(summary.shown, result.objectives)
-            print(
-                f"{summary.TITLES[kind]}: utilization {utilization}, {summary.label(level.cost_name)} {cost}"
-            )
+            print(f"{LEVELS[kind].title}: utilization {utilization}, {summary.label(level.cost_name)} {cost}")
         print("Feasible: every rule holds." if design else f"Not feasible:\n{options.broken_rules(design)}")
         if written:
             print(f"Wrote to {out}: {', '.join(path.name for path in written)}")

@@ -43,7 +43,8 @@ def command(
     fixed = {"population_size": population, "generations": generations, **parse_settings(settings)}
     import jax
 
-    from jaxopt_ima.reports.comparison import HEADER, TITLES, table, write_comparison
+    from jaxopt_ima.reports.comparison import HEADER, table, write_comparison
+    from jaxopt_ima.spec.level import LEVELS
     from jaxopt_ima.study.comparison import PAPER, compare
 
     methods = ALGORITHMS.build_all(algorithm or PAPER, fixed)
@@ -63,7 +64,9 @@ def command(
         print(to_json(comparison.document()))
     else:
         for compared in comparison.levels.values():
-            print_table(f"{TITLES[compared.level]}: hypervolume over {runs} runs", HEADER, table(compared))
+            print_table(
+                f"{LEVELS[compared.level].title}: hypervolume over {runs} runs", HEADER, table(compared)
+            )
             print(textwrap.fill(compared.note, 100), end="\n\n")
     if out:
         write_comparison(comparison, out)

@@ -28,10 +28,9 @@ def command(
     ] = None,
 ) -> None:
     """Write a node's ARINC 653 XML, or another kernel's format, from a feasible allocation."""
-    from jaxopt_ima.formats.allocations import read_allocation
     from jaxopt_ima.reports.export import configuration, file_names
     from jaxopt_ima.solving.choice import parse_picks
-    from jaxopt_ima.spec.design import check
+    from jaxopt_ima.solving.saved import check, read_allocation
     from jaxopt_ima.spec.system import as_name
     from jaxsweep.files import write_text
 

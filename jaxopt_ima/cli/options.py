@@ -60,7 +60,7 @@ def open_system(file: Path | None, columns: Iterable[str] | None = None) -> "Sys
 
 def move_limit(system: "System", earlier: Path | None, max_moves: int | None) -> dict[str, Any]:
     """The arguments of `solve` and `check` for --from and --max-moves."""
-    from jaxopt_ima.formats.allocations import read_allocation
+    from jaxopt_ima.solving.saved import read_allocation
 
     if earlier is not None:
         return {"origin": read_allocation(system, earlier, earlier=True)[0], "max_moves": max_moves or 0}

@@ -40,7 +40,7 @@ def command(
     """Find both Pareto fronts, and recommend one design."""
     from jaxopt_ima.reports.design import write_results
     from jaxopt_ima.solving.choice import allocation_of, choose, parse_picks
-    from jaxopt_ima.spec.design import check
+    from jaxopt_ima.solving.saved import check
     from jaxsweep.files import to_json, write_json
 
     system, picks = options.open_system(file, column), parse_picks(pick or ())

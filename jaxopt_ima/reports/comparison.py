@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxopt_ima.spec.level import LEVELS
 from jaxopt_ima.study.comparison import Comparison, LevelComparison
 from jaxsweep.files import write_csv, write_json
 
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 HEADER = ["Algorithm", "Feasible", "Min", "Max", "Mean", "Deviation", "Gap", "p", "Test", "Evaluations"]
-TITLES = {"tasks": "Tasks to partitions", "partitions": "Partitions to nodes"}
 
 
 def table(level: LevelComparison) -> list[list[str]]:
@@ -57,7 +57,9 @@ def write_comparison(comparison: Comparison, folder: Path) -> None:
         for name, figure in figures.items():
             save_figure(folder / f"{level.level}-{name}.png", figure)
         pictures = {name: figure_uri(figure) for name, figure in figures.items()}
-        sections.append({"title": TITLES[level.level], "rows": table(level), "note": level.note, **pictures})
+        sections.append(
+            {"title": LEVELS[level.level].title, "rows": table(level), "note": level.note, **pictures}
+        )
     context = {"title": "Comparison of algorithms", "header": HEADER, "sections": sections}
     write_page(folder / "comparison.html", "jaxopt_ima", "comparison.html", **context)
 
@@ -73,7 +75,7 @@ def _boxes(level: LevelComparison) -> Figure:
     axes.boxplot([runs.hypervolume for runs in level.algorithms], orientation="horizontal")
     axes.set_yticks(range(1, len(names) + 1), names, parse_math=False)
     axes.invert_yaxis()
-    axes.set(xlabel="hypervolume", title=TITLES[level.level])
+    axes.set(xlabel="hypervolume", title=LEVELS[level.level].title)
     return figure
 
 
@@ -86,7 +88,7 @@ def _convergence(level: LevelComparison) -> Figure:
         (line,) = axes.plot(runs.generations, runs.convergence.mean(0), label=runs.algorithm)
         quartiles = np.percentile(runs.convergence, [25, 75], axis=0)
         axes.fill_between(runs.generations, *quartiles, color=line.get_color(), alpha=0.1, linewidth=0)
-    axes.set(xlabel="generation", ylabel="hypervolume: mean and quartiles", title=TITLES[level.level])
+    axes.set(xlabel="generation", ylabel="hypervolume: mean and quartiles", title=LEVELS[level.level].title)
     for text in figure.legend(loc="outside right center", fontsize="small", frameon=False).get_texts():
         text.set_parse_math(False)
     return figure

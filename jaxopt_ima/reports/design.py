@@ -9,6 +9,7 @@ from jaxopt_ima.reports import summary
 from jaxopt_ima.solving.solution import LevelSolution, Solution
 from jaxopt_ima.spec.checker import plain
 from jaxopt_ima.spec.design import FORMAT_VERSION, Design, Row
+from jaxopt_ima.spec.level import LEVELS
 from jaxsweep.files import StrPath, write_csv, write_json
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def fronts_figure(solution: Solution, chosen: Mapping[str, int | None] | None = 
             ring = {"markersize": 12, "fillstyle": "none", "color": "#c2571a", "markeredgewidth": 1.8}
             axes.plot(*points[index], "o", **ring)
         axes.set(xlabel="utilization", ylabel=summary.label(level.cost_name))
-        axes.set_title(f"{summary.TITLES[level.level]}: {level.status}", fontsize=11, parse_math=False)
+        axes.set_title(f"{LEVELS[level.level].title}: {level.status}", fontsize=11, parse_math=False)
         axes.margins(0.08)
         axes.locator_params(nbins=6)
         axes.ticklabel_format(useOffset=False)

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxopt_ima.solving.solution import LevelSolution
+from jaxopt_ima.spec.level import LEVELS
 from jaxopt_ima.spec.system import System
 
-TITLES = {"tasks": "Tasks to partitions", "partitions": "Partitions to nodes"}
 MEANINGS = {
     "optimal": "the whole front, proved",
     "feasible": "the best found, not proved",
@@ -16,7 +16,7 @@ MEANINGS = {
 
 
 def headline(level: LevelSolution) -> str:
-    return f"{TITLES[level.level]}: {level.status} ({MEANINGS[level.status]}; {level.method})"
+    return f"{LEVELS[level.level].title}: {level.status} ({MEANINGS[level.status]}; {level.method})"
 
 
 def remarks(level: LevelSolution) -> Iterator[str]:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from jaxopt_ima.solving.solution import COST_NAMES, Point, Solution
+from jaxopt_ima.solving.solution import Point, Solution
+from jaxopt_ima.spec.level import LEVELS
 from jaxsweep.errors import InputError
 
 RULES = ("balanced", "utilization", "cost")
@@ -18,7 +19,7 @@ def parse_picks(texts: Iterable[str]) -> dict[str, str]:
             raise InputError(
                 f"--pick {text}: expected [tasks=|partitions=] and a point's number or {', '.join(RULES)}"
             )
-        picks |= dict.fromkeys([found[1]] if found[1] else COST_NAMES, found[2])
+        picks |= dict.fromkeys([found[1]] if found[1] else LEVELS, found[2])
     return picks
 
 

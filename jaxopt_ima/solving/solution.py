@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from jaxopt_ima.spec.level import LEVELS
+
 Status = Literal["optimal", "feasible", "infeasible", "unknown"]
 FORMAT_VERSION = 1
-COST_NAMES = {"tasks": "mean_finish_time", "partitions": "communication_delay"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,7 @@ class LevelSolution:
 
     @property
     def cost_name(self) -> str:
-        return COST_NAMES[self.level]
+        return LEVELS[self.level].cost_name
 
     def document(self) -> dict[str, Any]:
         """This level's part of `solve --json`. It holds no times, so that equal runs print equal text."""

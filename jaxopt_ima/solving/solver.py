@@ -15,11 +15,10 @@ from jaxopt_ima.solving.budget import interruptible
 from jaxopt_ima.solving.exact import milp
 from jaxopt_ima.solving.exact.dynamic_programme import MOST_WORK, work
 from jaxopt_ima.solving.exact.lower_bounds import lower_bounds
-from jaxopt_ima.solving.exact.proofs import BIN_WORDS
 from jaxopt_ima.solving.level_solver import LevelSolver, Outcome, non_dominated
 from jaxopt_ima.solving.solution import Closest, LevelSolution, Point, Solution, WhyNot
 from jaxopt_ima.spec.checker import evaluate
-from jaxopt_ima.spec.level import Level, partition_level, task_level
+from jaxopt_ima.spec.level import LEVELS, Level, kinds_of
 from jaxsweep.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -57,16 +56,14 @@ def solve(
         raise InputError(f"unknown algorithm {name!r}: {suggest(name, names)}")
     _check_arguments(key, system, time_limit, origin, max_moves)
     parameters = {field: value for field, value in (parameters or {}).items() if value is not None}
-    levels = [
-        build(system) for build, rows in ((task_level, system.tasks), (partition_level, system.nodes)) if rows
-    ]
+    levels = [LEVELS[kind].build(system) for kind in kinds_of(system)]
     for index, level in enumerate(levels):
         if origin and origin.get(level.kind):
             levels[index] = dataclasses.replace(
                 level, origin=level.indexed(origin[level.kind]), max_moves=max_moves
             )
         if name == "exact" and work(levels[index]) > MOST_WORK:
-            size = f"{len(level.items)} {level.kind} on {len(level.bins)} {BIN_WORDS[level.kind]}"
+            size = f"{len(level.items)} {level.kind} on {len(level.bins)} {LEVELS[level.kind].bins}"
             raise InputError(f"too large for exact: {size}, where about 19 on 10 is the limit; use auto")
     if parameters or not isinstance(algorithm, str):
         from jaxopt_ima.solving.search import configured
@@ -92,7 +89,7 @@ def _check_arguments(key: Any, system: Any, time_limit: Any, origin: Any, max_mo
         raise InputError(f"solve takes a System, as load() gives, not a {type(system).__name__}")
     if time_limit is not None and not (isinstance(time_limit, numbers.Real) and float(time_limit) > 0):
         raise InputError(f"the time limit must be a number of seconds above 0, not {time_limit!r}")
-    if origin and not origin.keys() <= BIN_WORDS.keys():
+    if origin and not origin.keys() <= LEVELS.keys():
         raise InputError("origin must look like {'tasks': {'t1': 'p5'}, 'partitions': {'p1': 'n2'}}")
     if max_moves is not None and not (isinstance(max_moves, int) and max_moves >= 0 and origin is not None):
         raise InputError(f"max_moves needs an origin, and must be a whole number from 0, not {max_moves!r}")

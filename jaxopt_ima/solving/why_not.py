@@ -10,10 +10,10 @@ from jaxopt_ima.solving.budget import Budget, Spent
 from jaxopt_ima.solving.exact import milp
 from jaxopt_ima.solving.exact.dynamic_programme import exact_front, work
 from jaxopt_ima.solving.exact.parts import move_limit, only
-from jaxopt_ima.solving.exact.proofs import BIN_WORDS, Proof, listed, quick_proof
+from jaxopt_ima.solving.exact.proofs import Proof, listed, quick_proof
 from jaxopt_ima.solving.solution import Addition
 from jaxopt_ima.spec.checker import Evaluation, evaluate, plain
-from jaxopt_ima.spec.level import Level
+from jaxopt_ima.spec.level import LEVELS, Level
 from jaxopt_ima.spec.response import response_time
 
 Entry = TypeVar("Entry")
@@ -139,7 +139,7 @@ def _in_words(level: Level, kind: str, index: int) -> str:
         return f"{why}: {level.items[index]} " + (f"only in {bins}" if bins else "suits no node's frame")
     if kind == "moves":
         return f"at most {level.max_moves} may move"
-    return "the deadlines" if kind == "deadlines" else f"the {BIN_WORDS[level.kind]}' {kind}"
+    return "the deadlines" if kind == "deadlines" else f"the {LEVELS[level.kind].bins}' {kind}"
 
 
 def _remedy(

@@ -6,15 +6,14 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
-from jaxopt_ima.formats.allocations import Allocation, read_allocation, validated
 from jaxopt_ima.spec.checker import Evaluation, Violation, evaluate, lateness, plain
 from jaxopt_ima.spec.level import Level, partition_level, task_level
 from jaxopt_ima.spec.system import Node, Partition, System
 from jaxopt_ima.spec.windows import Window, elapsed, major_frame, patterns
-from jaxsweep.files import StrPath
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]
+Allocation = dict[str, dict[str, str]]  # for each level that the system has, each item's bin
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +22,16 @@ class Design:
 
     system: System = dataclasses.field(repr=False)
     allocation: Allocation
-    levels: dict[str, tuple[Level, Evaluation]] = dataclasses.field(repr=False)  # "tasks", "partitions"
     origin: Mapping[str, Mapping[str, str]] = dataclasses.field(repr=False)  # an earlier allocation
     max_moves: int | None
+
+    @functools.cached_property
+    def levels(self) -> dict[str, tuple[Level, Evaluation]]:
+        """Each level that the system has, by name, with what follows from its allocation."""
+        system, places = self.system, self.allocation
+        levels = [task_level(system)] if system.tasks else []
+        levels += [partition_level(system, places.get("tasks"))] if system.nodes else []
+        return {level.kind: (level, evaluate(level, level.indexed(places[level.kind]))) for level in levels}
 
     @property
     def feasible(self) -> bool:
@@ -162,29 +168,6 @@ class Design:
         if self.system.tasks:
             document["tasks"]["timing"] = self.task_rows()
         return document | {"windows": self.window_rows()} | ({"moves": self.moves} if self.origin else {})
-
-
-def check(
-    system: System,
-    allocation: Mapping[str, Any] | StrPath,
-    *,
-    origin: Mapping[str, Mapping[str, str]] | None = None,
-    max_moves: int | None = None,
-) -> Design:
-    """Verify an allocation in exact arithmetic, with no use of the kernels.
-
-    `allocation` is `{"tasks": {"t1": "p5"}, "partitions": {"p1": "n2"}}`, or a file that holds one. What it
-    leaves out counts as a broken rule; a name that the system lacks raises InputError. At most `max_moves`
-    tasks and partitions may lie elsewhere than in the earlier allocation `origin`.
-    """
-    if isinstance(allocation, Mapping):
-        places = validated(system, allocation, "allocation")
-    else:
-        places, _ = read_allocation(system, allocation)
-    levels = [task_level(system)] if system.tasks else []
-    levels += [partition_level(system, places.get("tasks"))] if system.nodes else []
-    results = {level.kind: (level, evaluate(level, level.indexed(places[level.kind]))) for level in levels}
-    return Design(system, places, dict(results.items()), origin or {}, max_moves)
 
 
 def _number(value: Any) -> int | float | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from typing import TYPE_CHECKING, Literal
@@ -90,7 +90,8 @@ class Level:
 
     @property
     def cost_name(self) -> str:
-        return "mean_finish_time" if self.kind == "tasks" else "communication_delay"
+        """The name of the second objective."""
+        return LEVELS[self.kind].cost_name
 
     def named(self, allocation: Iterable[int]) -> dict[str, str]:
         return {item: self.bins[bin_] for item, bin_ in zip(self.items, allocation, strict=True)}
@@ -166,6 +167,32 @@ def partition_level(system: System, tasks: Sequence[int] | Mapping[str, str] | N
     holders = [{int(tasks[task]) for task in group} - {-1} for group in _groups(system.replicas, names)]
     groups = sorted({tuple(sorted(group)) for group in holders if len(group) > 1})
     return _separating(level, "replicas", groups)
+
+
+@dataclasses.dataclass(frozen=True)
+class LevelKind:
+    """What tells the two levels apart. `items` and `bins` are tables of a System, and words for messages."""
+
+    items: str
+    bins: str
+    cost_name: str  # of the second objective
+    build: Callable[[System], Level]
+
+    @property
+    def title(self) -> str:
+        """Such as "Tasks to partitions"."""
+        return f"{self.items.capitalize()} to {self.bins}"
+
+
+LEVELS = {
+    "tasks": LevelKind("tasks", "partitions", "mean_finish_time", task_level),
+    "partitions": LevelKind("partitions", "nodes", "communication_delay", partition_level),
+}
+
+
+def kinds_of(system: System) -> list[str]:
+    """The names of the levels that `system` has, the lower first."""
+    return [name for name, kind in LEVELS.items() if getattr(system, name) and getattr(system, kind.bins)]
 
 
 def common_unit(values: Iterable[Fraction]) -> Fraction:

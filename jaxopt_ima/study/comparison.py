@@ -16,11 +16,11 @@ from jaxopt_ima.algorithms.msq_mode import MSQMODE
 from jaxopt_ima.solving.budget import Budget, Spent
 from jaxopt_ima.solving.exact.dynamic_programme import MOST_WORK, exact_front, work
 from jaxopt_ima.spec.checker import evaluate
-from jaxopt_ima.spec.level import Level
+from jaxopt_ima.spec.level import LEVELS, Level
 from jaxopt_ima.spec.system import System
 from jaxopt_ima.study.indicators import REFERENCE, gap, hypervolume, non_dominated
 from jaxopt_ima.study.references import checked_references
-from jaxopt_ima.study.sweeping import LEVELS, sweep
+from jaxopt_ima.study.sweeping import sweep
 from jaxsweep.errors import InputError
 from jaxsweep.runs.grid import variants
 
@@ -142,7 +142,7 @@ def compare(
         found.setdefault(str(kind), {}).setdefault(str(name), []).append(run)
     return Comparison(
         {
-            kind: _compared(LEVELS[kind](system), methods, by_method, references.get(kind))
+            kind: _compared(LEVELS[kind].build(system), methods, by_method, references.get(kind))
             for kind, by_method in found.items()
         }
     )

@@ -5,17 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxopt_ima.spec.level import LEVELS
 from jaxsweep.errors import InputError, suggest
-
-_LEVELS = ("tasks", "partitions")
 
 
 def checked_references(fronts: Mapping[str, Any], source: str) -> dict[str, np.ndarray]:
     """Each level's points as (m, 2) floats. `source` starts the message about a fault."""
     checked = {}
     for level, points in fronts.items():
-        if level not in _LEVELS:
-            raise InputError(f"{source}: there is no level {level!r}: {suggest(str(level), _LEVELS)}")
+        if level not in LEVELS:
+            raise InputError(f"{source}: there is no level {level!r}: {suggest(str(level), LEVELS)}")
         try:
             front = np.array(points, float)
         except (TypeError, ValueError):

@@ -15,7 +15,7 @@ from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.algorithms.base import Algorithm, Front, advance, optimize
 from jaxopt_ima.problems.allocation import Problem, from_level
 from jaxopt_ima.spec.checker import evaluate
-from jaxopt_ima.spec.level import Level, partition_level, task_level
+from jaxopt_ima.spec.level import LEVELS, Level, kinds_of
 from jaxopt_ima.spec.system import System
 from jaxopt_ima.study.indicators import REFERENCE, hypervolume
 from jaxsweep.devices import Devices, intermediate_sizes, replicate, spread, working_bytes
@@ -26,7 +26,6 @@ from jaxsweep.runs.folder import Sweep
 from jaxsweep.runs.grid import Variant, by_compilation, named, variants
 from jaxsweep.runs.job import RUNS, Block, Job, Measure, Tables, common_arguments, digest
 
-LEVELS = {"tasks": task_level, "partitions": partition_level}
 # Evaluations in one device's share of a chunk: a few seconds' work, which is all that a kill can cost.
 CPU_EVALUATIONS, ACCELERATOR_EVALUATIONS = 2**21, 2**28
 LIVE_BYTES = 32  # for each element of a run's largest array
@@ -84,12 +83,10 @@ def sweep(
 def _levels(name: str, system: System, wanted: Sequence[str] | None) -> list[Level]:
     if not isinstance(system, System):
         raise InputError(f"{name} must be a System, as `load` gives, not {type(system).__name__}")
-    if not wanted:
-        wanted = [kind for kind, rows in zip(LEVELS, (system.tasks, system.nodes)) if rows]
-    kinds = dict.fromkeys([wanted] if isinstance(wanted, str) else wanted)
+    kinds = dict.fromkeys([wanted] if wanted and isinstance(wanted, str) else wanted or kinds_of(system))
     for kind in kinds.keys() - LEVELS:
         raise InputError(f"there is no level {kind!r}: {suggest(kind, LEVELS)}")
-    return [LEVELS[kind](system) for kind in kinds]
+    return [LEVELS[kind].build(system) for kind in kinds]
 
 
 def _block(

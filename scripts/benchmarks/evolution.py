@@ -14,8 +14,8 @@ import numpy as np
 import jaxopt_ima as ima
 from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.problems.allocation import from_level
+from jaxopt_ima.spec.level import LEVELS
 from jaxopt_ima.study.indicators import gap
-from jaxopt_ima.study.sweeping import LEVELS
 from scripts.benchmarks.harness import SHARED, Row, command, timed
 from scripts.benchmarks.scheduling_peers import pygmo_nsga2, pymoo_nsga2
 
@@ -64,7 +64,7 @@ def _side_by_side(
     name: str, kind: str, runs: int, ours: list[str], peers: dict[str, Callable[..., Any]]
 ) -> Iterator[Row]:
     """Population 100 and 150 generations for all."""
-    level = LEVELS[kind](ima.load(SHARED / "ima" / f"{name}.json"))
+    level = LEVELS[kind].build(ima.load(SHARED / "ima" / f"{name}.json"))
     reference = json.loads((SHARED / "ima" / f"{name}.front.json").read_text())[kind]
     work = f"{name} {kind}, {runs} runs of 15,000 evaluations"
     keys, problem = jax.random.split(jax.random.key(0), runs), from_level(level)

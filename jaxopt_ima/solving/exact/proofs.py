@@ -6,10 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from jaxopt_ima.solving.exact.parts import only, open_bins, units
 from jaxopt_ima.spec.checker import evaluate, plain
-from jaxopt_ima.spec.level import Group, Level
+from jaxopt_ima.spec.level import LEVELS, Group, Level
 from jaxopt_ima.spec.response import response_time
-
-BIN_WORDS = {"tasks": "partitions", "partitions": "nodes"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +42,7 @@ def _contradictions(level: Level, choices: dict[Group, Sequence[int]]) -> Iterat
                 yield Proof(f"{_named(level, (other, item))} must be both together and apart", unit_of[item])
         bins = set().union(*(choices[unit] for unit in first_of))
         if bins and len(bins) < len(group):
-            reason = f"{_named(level, group)} need {len(group)} different {BIN_WORDS[level.kind]}"
+            reason = f"{_named(level, group)} need {len(group)} different {LEVELS[level.kind].bins}"
             yield Proof(f"{reason}, and have {len(bins)} to choose from", sum(first_of, ()))
 
 
@@ -52,7 +50,7 @@ def _homeless(level: Level, choices: dict[Group, Sequence[int]]) -> Iterator[Pro
     for unit, bins in choices.items():
         if not any(_fits_alone(level, unit, bin_) for bin_ in bins):
             who = _named(level, unit) + (", which must be together, fit" if len(unit) > 1 else " fits")
-            reason = f"{who} none of the {BIN_WORDS[level.kind]}, even alone"
+            reason = f"{who} none of the {LEVELS[level.kind].bins}, even alone"
             if broken := evaluate(only(level, unit), [bins[0] if bins else 0] * len(unit)).violations:
                 reason += f"; for example, {broken[0].message}"
             yield Proof(reason, unit)
@@ -93,7 +91,7 @@ def _totals(level: Level, choices: dict[Group, Sequence[int]]) -> Iterator[Proof
             largest = sorted(items, key=demand.__getitem__, reverse=True)
             sums = itertools.accumulate(demand[item] for item in largest)
             enough = set(largest[: next(count for count, load in enumerate(sums, 1) if load > capacity)])
-            who, where = f"the {level.kind}", f"the {BIN_WORDS[level.kind]}"
+            who, where = f"the {level.kind}", f"the {LEVELS[level.kind].bins}"
             if len(bins) < len(level.bins):
                 where = listed([level.bins[bin_] for bin_ in sorted(bins)])
                 who += f" that are confined to {where}"

@@ -1,0 +1,80 @@
+"""Designs that users hand in: an allocation, or the whole solution that `solve` saved."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxopt_ima.formats.allocations import validated
+from jaxopt_ima.formats.documents import read_document
+from jaxopt_ima.solving.choice import allocation_of, choose
+from jaxopt_ima.solving.solution import LevelSolution, Point, Solution
+from jaxopt_ima.spec.design import Allocation, Design
+from jaxopt_ima.spec.level import LEVELS
+from jaxopt_ima.spec.system import System
+from jaxsweep.errors import InputError
+from jaxsweep.files import StrPath
+
+
+def check(
+    system: System,
+    allocation: Mapping[str, Any] | StrPath,
+    *,
+    origin: Mapping[str, Mapping[str, str]] | None = None,
+    max_moves: int | None = None,
+) -> Design:
+    """Verify an allocation in exact arithmetic, with no use of the kernels.
+
+    Args:
+        system: As `load` gives it.
+        allocation: `{"tasks": {"t1": "p5"}, "partitions": {"p1": "n2"}}`, or a file that holds one. What it
+            leaves out counts as a broken rule; a name that the system lacks raises InputError.
+        origin: An earlier allocation, to count moves from.
+        max_moves: How many tasks and partitions may lie elsewhere than in `origin`.
+
+    Returns:
+        A Design, which is true if every rule holds. Its times are in the system's unit.
+
+    >>> import jaxopt_ima as ima
+    >>> tasks = [{"name": "t1", "wcet": 3, "deadline": 2}]
+    >>> system = ima.System(tasks=tasks, partitions=[{"name": "p1", "frame": 5}])
+    >>> ima.check(system, {"tasks": {"t1": "p1"}}).violations[0].message
+    't1 finishes at 3 in p1, 1 after its deadline'
+    """
+    if isinstance(allocation, Mapping):
+        return Design(system, validated(system, allocation, "allocation"), origin or {}, max_moves)
+    return Design(system, read_allocation(system, allocation)[0], origin or {}, max_moves)
+
+
+def read_allocation(
+    system: System, path: StrPath, picks: Mapping[str, str] | None = None, *, earlier: bool = False
+) -> tuple[Allocation, Solution | None]:
+    """The allocation in a file, and the fronts if the file is a saved solution; `picks` chooses among them.
+
+    An `earlier` allocation may name what the system no longer has.
+    """
+    document, solution = read_document(Path(path)), None
+    if any(isinstance(part, dict) and isinstance(part.get("front"), list) for part in document.values()):
+        try:
+            solution = _solution(document)
+            saved = {kind: str(number) for kind, number in document.get("picked", {}).items()}
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path}: not a solution as `solve` saves it ({error!r})") from None
+        chosen = choose(solution, {**saved, **(picks or {})})
+        document = {"version": document.get("version", 1), **allocation_of(solution, chosen)}
+    elif picks:
+        raise InputError(f"{path}: --pick needs the fronts in a solution.json, and this is one allocation")
+    return validated(system, document, str(path), earlier=earlier), solution
+
+
+def _solution(document: Mapping[str, Any]) -> Solution:
+    def level(kind: str) -> LevelSolution | None:
+        if (part := document.get(kind)) is None:
+            return None
+        cost = LEVELS[kind].cost_name
+        front = tuple(
+            Point(float(point["utilization"]), float(point[cost]), dict(point["allocation"]))
+            for point in part["front"]
+        )
+        return LevelSolution(kind, part["status"], str(part.get("method", "")), front)
+
+    return Solution(level("tasks"), level("partitions"))
