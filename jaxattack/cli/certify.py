@@ -124,16 +124,15 @@ def _summary(
 
 
 def _show(summary: dict[str, Any]) -> None:
-    from jaxattack.core.metrics import norm_name
+    from jaxattack.core.norms import Norm
 
     if summary["images"] <= LISTED_IMAGES:
         rows = [{**row, "radius": float(row["radius"])} for row in summary["results"]]
         print_table("Each image", list(rows[0]), [list(row.values()) for row in rows])
     if summary["mean_radius"] is not None:
         names = ["mean", "median", "min", "max"]
-        title = (
-            f"Certified {norm_name(summary['norm'])} radius of the rightly classified images, in pixel units"
-        )
+        norm = Norm.of(summary["norm"])
+        title = f"Certified {norm.name} radius of the rightly classified images, in pixel units"
         how = [summary["method"], summary["inner"]]
         print_table(
             title, [*names, "method", "hidden layers"], [[summary[f"{n}_radius"] for n in names] + how]

@@ -63,7 +63,7 @@ def command(
 
     import jax
 
-    from jaxattack.core.metrics import norm_name
+    from jaxattack.core.norms import Norm
     from jaxattack.driver.evaluation import evaluate
 
     evaluation = evaluate(
@@ -86,7 +86,7 @@ def command(
     if json:
         print(to_json(summary))
     else:
-        _show(summary, norm_name(order))
+        _show(summary, Norm.of(order).name)
     if out is not None:
         evaluation.save(out)
         print(f"The report is {out / 'report.html'}", file=sys.stderr)

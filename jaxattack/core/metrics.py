@@ -1,4 +1,4 @@
-"""How far an example is from its image: Lp distances and structural similarity, for one pair."""
+"""The structural similarity (SSIM) of one pair of images, as in Du, Liu and Yan."""
 
 import math
 from collections.abc import Callable
@@ -7,18 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-NORMS = (1, 2, math.inf)
-_WINDOW, _SIGMA = 11, 1.5
+_WINDOW, _SIGMA = 11, 1.5  # these four are the defaults of Wang et al. (2004)
 _C1, _C2 = 0.01**2, 0.03**2
-
-
-def length(change: Array, norm: float) -> Array:
-    """The Lp norm of a whole array; `norm` is 1, 2 or `math.inf`."""
-    return jnp.linalg.vector_norm(change, ord=norm)  # type: ignore[arg-type]
-
-
-def norm_name(norm: float) -> str:
-    return "L∞" if norm == math.inf else f"L{norm:g}"
 
 
 def ssim(image: Array, other: Array) -> Array:
@@ -78,3 +68,10 @@ def _window_matrix(size: int) -> np.ndarray:
     for start, weight in enumerate(weights / weights.sum()):
         matrix[sources[start : start + size], np.arange(size)] += weight
     return matrix
+
+
+NORMS = (1, 2, math.inf)
+
+
+def length(change: Array, norm: float) -> Array:
+    return jnp.linalg.vector_norm(change, ord=norm)  # type: ignore[arg-type]

@@ -14,13 +14,12 @@ from jaxattack.attacks.score.sparse_rs import SparseRS
 from jaxattack.attacks.score.square import Square
 from jaxattack.bounds.nodes import UnsupportedOperation
 from jaxattack.core.inputs import as_images, as_labels
-from jaxattack.core.metrics import NORMS
 from jaxattack.core.model import BlackBox, Model
+from jaxattack.core.norms import Norm
 from jaxattack.driver.attacking import attack
 from jaxattack.driver.certification import certify, plan_for
 from jaxattack.driver.results import STATUSES, VERDICTS, AttackResult
 from jaxattack.driver.scoring import scorer_for
-from jaxsweep.errors import InputError
 
 _BOUND_RATE = 5e10  # a plan's floating-point operations that two CPU cores get through in a second
 _SLOW_IMAGE, _SLOW_RUN = 1.0, 120.0  # estimated seconds; past both, "auto" settles for cheaper bounds
@@ -70,8 +69,7 @@ def bracket(
     Where gradients are missing or lead nowhere, attacks that see only scores take over, at ever smaller radii
     and at each of `radii`, with `queries` for each try. What could not be done is listed in `missing`.
     """
-    if norm not in NORMS:
-        raise InputError(f"norm must be 1, 2 or math.inf, not {norm!r}")
+    Norm.of(norm)
     images = as_images(images, model.input_shape)
     search, ladder = MinimumNorm(norm, steps), list(_ladder(norm, images.shape[1:], queries, radii))
     logits = scorer_for(model, images.shape[1:], batch_size).clean_logits(images)

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from jaxattack.core.metrics import norm_name
+from jaxattack.core.norms import Norm
 from jaxattack.driver.evaluation import Evaluation
 from jaxattack.reports.examples import save_examples, to_eight_bits, to_png
 from jaxsweep.files import StrPath, write_csv, write_json
@@ -43,7 +43,7 @@ def write_evaluation(folder: StrPath, evaluation: Evaluation) -> None:
         "evaluation.html",
         title=f"Robustness of {summary['model'] or 'the model'}",
         summary=summary,
-        norm=norm_name(found.norm),
+        norm=Norm.of(found.norm).name,
         curves=figure_uri(curves(evaluation)),
         gallery=_gallery(evaluation),
         saved=len(pngs),
@@ -82,7 +82,7 @@ def curves(evaluation: Evaluation) -> Figure:
     for epsilon in evaluation.epsilons:
         axes.axvline(epsilon, color="#9aa3af", linewidth=0.6, linestyle=":")
     axes.set(xlim=(0, radii[-1]), ylim=(0, 1.02), ylabel="accuracy")
-    axes.set_xlabel(f"ε: size of the change in {norm_name(found.norm)}, with pixels in [0, 1]")
+    axes.set_xlabel(f"ε: size of the change in {Norm.of(found.norm).name}, with pixels in [0, 1]")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(loc="upper right", frameon=False)
     return figure

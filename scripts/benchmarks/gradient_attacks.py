@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxattack as ja
 from jaxattack.core.inputs import as_images
-from jaxattack.core.metrics import norm_name
+from jaxattack.core.norms import Norm
 from scripts.benchmarks.harness import SHARED, Row, command, timed
 
 RESNET = SHARED / "models" / "cifar10_resnet20.onnx"
@@ -93,7 +93,7 @@ def _minimum(bench, norm):
 
     peer = {1: attacks.L1FMNAttack, 2: attacks.DDNAttack, math.inf: attacks.LInfFMNAttack}[norm]()
     return bench.rows(
-        f"Closest example in {norm_name(norm)}",
+        f"Closest example in {Norm.of(norm).name}",
         functools.partial(bench.closest, norm),
         {"MinimumNorm": lambda: bench.ours(ja.MinimumNorm(norm))},
         {f"Foolbox {'DDN' if norm == 2 else 'FMN'}": lambda: bench.peer(peer)},

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattack as ja
-from jaxattack.core.metrics import norm_name
+from jaxattack.core.norms import Norm
 from jaxattack.driver.scoring import scorer_for
 from scripts.benchmarks.gradient_attacks import CIFAR, RESNET, Bench
 from scripts.benchmarks.harness import SHARED, Row, command, timed
@@ -27,7 +27,7 @@ def case_square_mnist():
     for epsilon, norm, spelling in ((0.1, math.inf, "Linf"), (2.0, 2, "L2")):
         method = ja.Square(epsilon, norm, QUERIES)
         yield from bench.rows(
-            f"Square, {norm_name(norm)} ≤ {epsilon}, {QUERIES:,} queries",
+            f"Square, {Norm.of(norm).name} ≤ {epsilon}, {QUERIES:,} queries",
             bench.broken,
             {"Square": lambda method=method: bench.ours(method)},
             {"torchattacks": _peer(bench, torchattacks.Square(bench.twin, spelling, epsilon, QUERIES))},

@@ -1,7 +1,5 @@
 """An adversarial example at an exact Lp distance (Du, Liu and Yan, Algorithm 1)."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,10 +7,10 @@ from jax.scipy.fft import dctn
 from jax.typing import ArrayLike
 
 from jaxattack.attacks.base import Goal, Limits
-from jaxattack.attacks.geometry import heading, into_ball, onto_sphere, unblocked
 from jaxattack.attacks.gradient.descent import Rivals, Walk, WalkingAttack, crossed, finite, shown
-from jaxattack.core.metrics import NORMS, length
+from jaxattack.core.box import unblocked
 from jaxattack.core.model import Model
+from jaxattack.core.norms import ORDERS, Norm
 from jaxsweep.errors import InputError
 from jaxsweep.pytree import static, traced
 
@@ -32,7 +30,7 @@ class ControlledLp(WalkingAttack):
 
     radius: float | None = traced(None, low=0)
     tau: float | None = traced(None, low=0)
-    norm: float = static(2, choices=NORMS)
+    norm: float = static(2, choices=ORDERS)
     alpha: float = traced(0.0, low=0)
     steps: int = traced(50, low=1)
     growth: int = traced(3, low=1)
@@ -80,12 +78,12 @@ class ControlledLp(WalkingAttack):
         left = jnp.minimum((self.steps - state.steps) / jnp.maximum(self.steps - walking_from, 1), 1)
         stride = jnp.where(growing, jnp.where(fresh, first, share), _STRIDE * radius * left)
         stride *= _L1_STRIDE if self.norm == 1 else 1
-        way = heading(unblocked(pixels, state.change, pull), self.norm)
+        way = Norm.of(self.norm).steepest(unblocked(pixels, state.change, pull))
         change, score = state.change + stride * way, goal.margin(logits)
         if (
             self.norm == 1
         ):  # a short trial ends far from sparse, so half of what a long step promises counts too
-            promising = into_ball(pixels, state.change + radius * way, self.norm, radius)
+            promising = Norm.of(self.norm).project(pixels, state.change + radius * way, radius)
             score = rivals.margin(goal, logits) - jnp.sum(direction * (promising - state.change)) / 2
 
         ended, last = on_trial & ~growing, state.steps + 1 == walking_from
@@ -93,8 +91,8 @@ class ControlledLp(WalkingAttack):
         reach = jnp.where(
             growing, radius - (growth - 1 - position) * share, jnp.where(ended & ~last, 0, radius)
         )
-        change = onto_sphere(pixels, jnp.where(last, rivals.change, change), self.norm, reach)
-        image = shown(goal, change, functools.partial(length, norm=self.norm), reach)
+        change = Norm.of(self.norm).onto_sphere(pixels, jnp.where(last, rivals.change, change), reach)
+        image = shown(goal, change, Norm.of(self.norm).length, reach)
         won = crossed(goal, logits) & ~growing
         return state._replace(rivals=rivals).advance(won, direction, change, image, self.steps)
 

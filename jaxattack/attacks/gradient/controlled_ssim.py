@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxattack.attacks.base import Goal, Limits
-from jaxattack.attacks.geometry import heading, stretch, unblocked
 from jaxattack.attacks.gradient.descent import Walk, WalkingAttack, crossed, finite, log_odds, look, shown
-from jaxattack.core.metrics import length, masking, ssim_to
+from jaxattack.core.box import stretch, unblocked
+from jaxattack.core.metrics import masking, ssim_to
 from jaxattack.core.model import Model
+from jaxattack.core.norms import L2
 from jaxsweep.pytree import traced
 
 _STRIDE = 0.5  # of the change's own length, falling to nothing at the last step
@@ -44,8 +45,8 @@ class ControlledSSIM(WalkingAttack):
         normal = jnp.where(free != 0, normal, 0)
         multiplier = finite(jnp.sum(cheap * free * normal) / jnp.sum(cheap * normal**2))  # ϱ
         started = state.steps > 0
-        way = heading(cheap * (free - jnp.where(started, multiplier, 0) * normal), 2)
-        stride = _STRIDE * (1 - state.steps / self.steps) * length(state.change, 2)
+        way = L2.steepest(cheap * (free - jnp.where(started, multiplier, 0) * normal))
+        stride = _STRIDE * (1 - state.steps / self.steps) * L2.length(state.change)
         level = jnp.sqrt(1 - jnp.float32(self.ssim))
         change = stretch(pixels, state.change + jnp.where(started, stride, 1) * way, size, level, 1e-4)
         image = shown(goal, change, size, level)

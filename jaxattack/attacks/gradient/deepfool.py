@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxattack.attacks.base import CROSSING, UNTARGETED, Goal, Limits
-from jaxattack.attacks.geometry import DUAL, heading, into_box, nearest_on_grid, onto_plane, unblocked
 from jaxattack.attacks.gradient.descent import Walk, WalkingAttack, changed, crossed, finite
+from jaxattack.core.box import into_box, nearest_on_grid, unblocked
 from jaxattack.core.inputs import LEVELS
-from jaxattack.core.metrics import NORMS, length
 from jaxattack.core.model import Model
+from jaxattack.core.norms import LINF, ORDERS, Norm
 from jaxsweep.pytree import static, traced
 
 
@@ -22,7 +22,7 @@ class DeepFool(WalkingAttack):
     shortest one that the pixel box allows. A new `norm` or `candidates` compiles again.
     """
 
-    norm: float = static(2, choices=NORMS)
+    norm: float = static(2, choices=ORDERS)
     steps: int = traced(50, low=1)
     overshoot: float = traced(0.02, low=0)
     candidates: int = static(9, low=1)
@@ -45,17 +45,19 @@ class DeepFool(WalkingAttack):
         directions = jax.vmap(lambda lead: unblocked(pixels, state.change, finite(pull_back(-lead)[0])))(
             leads
         )
-        distances = margins / jax.vmap(lambda direction: length(direction, DUAL[self.norm]))(directions)
+        distances = margins / jax.vmap(lambda direction: Norm.of(self.norm).dual.length(direction))(
+            directions
+        )
         # Any one rival will do, but a target has to pass them all, the farthest first.
         chosen = jnp.where(untargeted, jnp.argmin(distances), jnp.argmax(distances))
 
         direction, gain = directions[chosen], margins[chosen] + 2 * CROSSING
-        way = heading(direction, self.norm)
+        way = Norm.of(self.norm).steepest(direction)
         if self.norm != math.inf:  # a step longer than any that is wanted, for the projection to shrink
-            way *= 16 * gain / jnp.maximum(length(direction, DUAL[self.norm]), 1e-20)
-        move = finite(onto_plane(pixels + state.change, way, self.norm, direction, gain))
+            way *= 16 * gain / jnp.maximum(Norm.of(self.norm).dual.length(direction), 1e-20)
+        move = finite(Norm.of(self.norm).onto_plane(pixels + state.change, way, direction, gain))
         if goal.quantize:  # shorter steps would leave the rounded image as it is
-            move *= jnp.maximum(0.25 / LEVELS / jnp.maximum(length(move, math.inf), 1e-20), 1)
+            move *= jnp.maximum(0.25 / LEVELS / jnp.maximum(LINF.length(move), 1e-20), 1)
         change = into_box(pixels, state.change + (1 + self.overshoot) * move)
         image = changed(goal, nearest_on_grid(pixels, change) if goal.quantize else change)
         return state.advance(crossed(goal, logits), direction, change, image, self.steps)

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxattack.attacks.base import CROSSING, UNTARGETED, Found, Goal, GradientAttack
-from jaxattack.attacks.geometry import Size, onto_grid
+from jaxattack.core.box import Size, onto_grid
 from jaxattack.core.model import Model
 
 State = TypeVar("State")

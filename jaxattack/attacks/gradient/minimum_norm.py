@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxattack.attacks.base import CROSSING, Found, Goal, GradientAttack, Limits
-from jaxattack.attacks.geometry import DUAL, heading, into_box, nearest_on_grid, onto_plane, unblocked
 from jaxattack.attacks.gradient.descent import COARSENESS, Rivals, changed, typed_like
-from jaxattack.core.metrics import NORMS, length
+from jaxattack.core.box import into_box, nearest_on_grid, unblocked
 from jaxattack.core.model import Model
+from jaxattack.core.norms import ORDERS, Norm
 from jaxsweep.pytree import static, traced
 
 _TINY = 1e-20
@@ -85,7 +85,7 @@ class MinimumNorm(GradientAttack):
     A new `norm` or `certified` compiles again.
     """
 
-    norm: float = static(2, choices=NORMS)
+    norm: float = static(2, choices=ORDERS)
     steps: int | None = traced(None, low=4)
     rivals: int = traced(9, low=1)
     certified: bool = static(False)
@@ -114,7 +114,7 @@ class MinimumNorm(GradientAttack):
         )
 
         crossing = CROSSING + COARSENESS * jnp.abs(logits).max()
-        won, distance = goal.margin(logits) < -crossing, length(state.point, self.norm)
+        won, distance = goal.margin(logits) < -crossing, Norm.of(self.norm).length(state.point)
         closer = won & (distance < state.distance) & (closing | (not goal.quantize))
         distance = jnp.where(closer, distance, state.distance)
         excess = jnp.nan_to_num(rivals.margin(goal, logits) + 1.5 * crossing)
@@ -183,13 +183,20 @@ class MinimumNorm(GradientAttack):
         """Step past the linearised boundary and shrink back onto it. Also gives the distance to expect."""
         pixels = goal.image.ravel()
         free = unblocked(pixels, change, direction)
-        way, missing = heading(free, self.norm), jnp.where(jnp.any(free != 0), jnp.maximum(excess, 0), 0)
-        reach = length(change, self.norm) + missing / jnp.maximum(length(free, DUAL[self.norm]), _TINY)
+        way, missing = (
+            Norm.of(self.norm).steepest(free),
+            jnp.where(jnp.any(free != 0), jnp.maximum(excess, 0), 0),
+        )
+        reach = Norm.of(self.norm).length(change) + missing / jnp.maximum(
+            Norm.of(self.norm).dual.length(free), _TINY
+        )
         to_boundary = missing / jnp.maximum(jnp.sum(free * way), _TINY) * way
         beyond = (
-            stride * jnp.maximum(reach, goal.floor) * heading(unblocked(pixels, change, drift), self.norm)
+            stride
+            * jnp.maximum(reach, goal.floor)
+            * Norm.of(self.norm).steepest(unblocked(pixels, change, drift))
         )
         gain = jnp.sum(direction * change) + excess
-        moved = onto_plane(pixels, change + to_boundary + beyond, self.norm, direction, gain)
+        moved = Norm.of(self.norm).onto_plane(pixels, change + to_boundary + beyond, direction, gain)
         shortfall = jnp.maximum(gain / jnp.maximum(jnp.sum(direction * moved), _TINY), 1)
-        return moved, length(moved, self.norm) * shortfall
+        return moved, Norm.of(self.norm).length(moved) * shortfall

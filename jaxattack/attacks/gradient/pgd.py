@@ -9,10 +9,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxattack.attacks.base import Goal, Limits
-from jaxattack.attacks.geometry import heading, into_ball, into_box, unblocked
 from jaxattack.attacks.gradient.descent import Walk, WalkingAttack, crossed, log_odds, look, shown
-from jaxattack.core.metrics import NORMS, length
+from jaxattack.core.box import into_box, unblocked
 from jaxattack.core.model import Model
+from jaxattack.core.norms import ORDERS, Norm
 from jaxsweep.pytree import static, traced
 
 _PATH = 2.5  # the least length of all the steps together, in radii: enough to cross the ball
@@ -20,13 +20,13 @@ _PATH = 2.5  # the least length of all the steps together, in radii: enough to c
 
 class _InBall(WalkingAttack):
     epsilon: float = traced(1.0, low=0)
-    norm: float = static(2, choices=NORMS)
+    norm: float = static(2, choices=ORDERS)
 
     def limits(self, goal: Goal) -> Limits:
         return Limits(self.norm, self.epsilon)
 
     def _shown(self, goal: Goal, change: Array) -> Array:
-        size = functools.partial(length, norm=self.norm)
+        size = Norm.of(self.norm).length
         return shown(goal, change, size, jnp.minimum(size(change), self.epsilon))
 
     def _descend(
@@ -40,8 +40,8 @@ class _InBall(WalkingAttack):
     ) -> Walk:
         logits, direction = look(model, state.image, functools.partial(log_odds, goal))
         pixels = goal.image.ravel()
-        move = stride * self.epsilon * heading(unblocked(pixels, state.change, direction), self.norm)
-        change = into_ball(pixels, state.change + move, self.norm, self.epsilon)
+        move = stride * self.epsilon * Norm.of(self.norm).steepest(unblocked(pixels, state.change, direction))
+        change = Norm.of(self.norm).project(pixels, state.change + move, self.epsilon)
         won = crossed(goal, logits, confidence)
         return state.advance(won, direction, change, self._shown(goal, change), steps)
 
@@ -88,6 +88,6 @@ class PGD(BIM):
         draws = jax.random.uniform(key, (goal.image.size + 1,), jnp.float32, -1, 1)
         noise = draws[1:]
         if self.norm != math.inf:
-            noise *= draws[0] / length(noise, self.norm)
+            noise *= draws[0] / Norm.of(self.norm).length(noise)
         change = into_box(goal.image.ravel(), jnp.float32(self.epsilon) * noise)
         return Walk.start(goal)._replace(change=change, image=self._shown(goal, change))
