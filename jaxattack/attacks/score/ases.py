@@ -1,7 +1,8 @@
 """AS-ES, the active subspace evolution strategy: a bandit picks cells, a rank-one CMA-ES fills them.
 
-Arrays over the image are stored by cell, as (K, d). Where m doesn't divide a side, the last cells are
-moved inwards to fit, and the pixels that they then share with their neighbours are masked out.
+Equations are numbered as in the AS-ES paper. Arrays over the image are stored by cell, as (K, d).
+Where m doesn't divide a side, the last cells are moved inwards to fit, and the pixels that they then share
+with their neighbours are masked out.
 """
 
 import math
@@ -55,6 +56,19 @@ class ASES(PatchAttack):
 
     `patch`, `window` and `memory` fix shapes, so each new value compiles again; the rest can be swept
     under `vmap`. The covariance is exact for `memory` generations; older paths leave only their diagonal.
+
+    Args:
+        patch: the side in pixels; by default a tenth of the image's shorter side. Each value compiles again.
+        epsilon: the largest L2 change, with pixels in [0, 1].
+        queries: the budget of each image.
+        window: how many of its last rewards a cell's mean is taken over.
+        temperature: of the softmax over the cells' confidence bounds.
+        step_size: the deviation of a pixel's change at the start, and at most.
+        covariance_rate: the weight of each rank-one update.
+        momentum: of the cells' preferences.
+        least_exploration: the share of cells drawn by their bounds, in the end.
+        exploration_decay: the rate, a generation, at which that share falls from 1.
+        memory: the evolution paths kept.
     """
 
     window: int = static(30, low=1)  # W

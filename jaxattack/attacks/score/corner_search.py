@@ -17,6 +17,7 @@ from jaxattack.attacks.score.sampling import RESERVED, to_index, uniforms
 from jaxsweep.pytree import static
 
 GENERATION = 16
+GOLDEN_SECTION = 0.382  # the stride, as a share of all edits, that spreads any part of a walk most evenly
 COLOUR_BITS = 3  # further channels repeat the first three, lest the corners outnumber any budget
 
 
@@ -34,6 +35,11 @@ class CornerSearch(PixelAttack):
 
     The first phase gets at most half of the budget. It walks through the edits from a random start in long
     strides, so that any part of it is a sample without repeats from the whole image.
+
+    Args:
+        pixels: the most pixels changed. Each value compiles again.
+        queries: the budget of each image.
+        shortlist: N, the single edits that sets are drawn from. Each value compiles again.
     """
 
     shortlist: int = static(100, low=1)  # N
@@ -47,7 +53,9 @@ class CornerSearch(PixelAttack):
 
     def ask(self, state: State, goal: Goal) -> tuple[Array, State]:
         slots, total = self.slots(goal), _edits(goal)
-        stride = next(step for step in itertools.count(round(0.382 * total)) if math.gcd(step, total) == 1)
+        stride = next(
+            step for step in itertools.count(round(GOLDEN_SECTION * total)) if math.gcd(step, total) == 1
+        )
         walk = (
             state.cursor + jnp.array([n * stride % total for n in range(GENERATION + 1)], jnp.int32)
         ) % total

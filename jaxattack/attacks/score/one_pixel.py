@@ -21,7 +21,14 @@ class State(NamedTuple):
 
 
 class OnePixel(PixelAttack):
-    """DE/rand/1 without crossover, over the rows, columns and colours of `pixels` pixels."""
+    """DE/rand/1 without crossover, over the rows, columns and colours of `pixels` pixels.
+
+    Args:
+        pixels: the most pixels changed. Each value compiles again.
+        queries: the budget of each image.
+        population_size: the queries of a generation. Each value compiles again.
+        weight: F, the differential weight.
+    """
 
     pixels: int = static(1, low=1)
     population_size: int = static(400, low=4)

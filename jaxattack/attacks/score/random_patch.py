@@ -7,9 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxattack.attacks.base import Goal
-from jaxattack.attacks.gradient.climbing import Climb
 from jaxattack.attacks.score.patches import PatchAttack, cut, paste, stretch, unit
+from jaxattack.attacks.score.random_search import RandomSearch
 from jaxattack.attacks.score.sampling import to_index, to_normal, uniforms
+
+RESTARTS = 0.75  # the share of new patches at first: the place matters more than the content
+MUTATION = 0.4  # the noise's norm, against a content of norm 1
 
 
 class Patch(NamedTuple):
@@ -17,10 +20,15 @@ class Patch(NamedTuple):
     direction: Array  # (1, d), of norm 1
 
 
-class RandomPatch(PatchAttack, Climb):
+class RandomPatch(PatchAttack, RandomSearch):
     """Each step draws a whole new patch anywhere, or mutates the best one, at the full radius.
 
     New patches are three steps in four at first, and none at the end of the budget.
+
+    Args:
+        patch: the side in pixels; by default a tenth of the image's shorter side. Each value compiles again.
+        epsilon: the largest L2 change, with pixels in [0, 1].
+        queries: the budget of each image.
     """
 
     def render(self, solution: Patch, goal: Goal) -> Array:
@@ -34,8 +42,8 @@ class RandomPatch(PatchAttack, Climb):
 
     def propose(self, key: Array, best: Patch, step: Array, goal: Goal) -> tuple[Array, Patch]:
         key, coin, fresh = self._draw(key, goal)
-        jump = coin < 0.75 * (1 - step / self.queries)
-        mutated = unit(best.direction + 0.4 * fresh.direction)
+        jump = coin < RESTARTS * (1 - step / self.queries)
+        mutated = unit(best.direction + MUTATION * fresh.direction)
         return key, Patch(
             jnp.where(jump, fresh.corner, best.corner), jnp.where(jump, fresh.direction, mutated)
         )

@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxattack.attacks.base import Goal
-from jaxattack.attacks.gradient.climbing import Climb
 from jaxattack.attacks.score.pixels import PixelAttack, area, paint
+from jaxattack.attacks.score.random_search import RandomSearch
 from jaxattack.attacks.score.sampling import ranks, stage, to_index, uniforms
 from jaxsweep.pytree import traced
 
+# The authors' schedule: the steps, in a run of 10,000, at which the share is divided further.
 BOUNDARIES = (50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 DIVISORS = (2, 4, 5, 6, 8, 10, 12, 15, 20)
 
@@ -20,10 +21,16 @@ class Pixels(NamedTuple):
     colours: Array  # (k, C), each 0 or 1
 
 
-class SparseRS(PixelAttack, Climb):
-    """Random search over `pixels` pixels at corners of the colour cube; each step redraws some of them."""
+class SparseRS(PixelAttack, RandomSearch):
+    """Random search over `pixels` pixels at corners of the colour cube; each step redraws some of them.
 
-    share: float = traced(0.3, above=0)  # α: a step redraws from half of this share down to a twentieth
+    Args:
+        pixels: the most pixels changed. Each value compiles again.
+        queries: the budget of each image.
+        share: α. A step redraws from half of this share of the pixels down to a twentieth of it.
+    """
+
+    share: float = traced(0.3, above=0)
 
     def render(self, solution: Pixels, goal: Goal) -> Array:
         return paint(goal.image, *solution)

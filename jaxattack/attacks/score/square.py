@@ -10,22 +10,29 @@ import numpy as np
 from jax import Array
 
 from jaxattack.attacks.base import Goal, Limits
-from jaxattack.attacks.gradient.climbing import Climb
 from jaxattack.attacks.score.patches import INSIDE
+from jaxattack.attacks.score.random_search import RandomSearch
 from jaxattack.attacks.score.sampling import stage, to_index, to_sign, uniforms
 from jaxsweep.pytree import static, traced
 
-HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # the authors' steps, in a run of 10,000
 TILES = 5  # bumps along the shorter side at the start, in L2
 
 
-class Square(Climb):
-    """Random search with square-shaped updates, within `epsilon` in `norm`. Each norm compiles apart."""
+class Square(RandomSearch):
+    """Random search with square-shaped updates, within `epsilon` in `norm`.
+
+    Args:
+        epsilon: the largest change, with pixels in [0, 1].
+        norm: 2 or `math.inf`. Each compiles apart.
+        queries: the budget of each image.
+        share: p, the first squares' share of the image.
+    """
 
     epsilon: float = traced(1.0, low=0)
     norm: float = static(2, choices=(2, math.inf))
     queries: int = traced(1000, low=1)
-    share: float = traced(0.8, above=0, high=1)  # p: the first squares' share of the image
+    share: float = traced(0.8, above=0, high=1)
 
     def limits(self, goal: Goal) -> Limits:
         return Limits(norm=self.norm, radius=self.epsilon)

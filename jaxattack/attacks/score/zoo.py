@@ -14,6 +14,8 @@ from jaxattack.attacks.base import LEVELS, Goal, Limits, ScoreAttack
 from jaxattack.attacks.score.sampling import to_sign, uniforms
 from jaxsweep.pytree import static, traced
 
+BETA_1, BETA_2 = 0.9, 0.999  # Adam's usual decay rates
+
 
 class Variables(NamedTuple):
     """What Adam keeps. Each coordinate counts its own steps, since ZOO moves only a few at a time."""
@@ -45,14 +47,23 @@ class _Estimating(ScoreAttack):
 
     def _descend(self, old: Variables, margin_slope: Array, distance_slope: Array) -> Variables:
         gradient = distance_slope + self.weight * jnp.nan_to_num(margin_slope, posinf=0, neginf=0)
-        mean, square = 0.9 * old.mean + 0.1 * gradient, 0.999 * old.square + 0.001 * gradient**2
+        mean = BETA_1 * old.mean + (1 - BETA_1) * gradient
+        square = BETA_2 * old.square + (1 - BETA_2) * gradient**2
         steps = old.steps + 1
-        move = mean / (1 - 0.9**steps) / (jnp.sqrt(square / (1 - 0.999**steps)) + 1e-8)
+        move = mean / (1 - BETA_1**steps) / (jnp.sqrt(square / (1 - BETA_2**steps)) + 1e-8)
         return Variables(old.values - self.rate * move, mean, square, steps)
 
 
 class ZOO(_Estimating):
-    """Central differences on `coordinates` random values a step, each of which costs two queries."""
+    """Central differences on `coordinates` random values a step, each of which costs two queries.
+
+    Args:
+        queries: the budget of each image.
+        rate: Adam's learning rate.
+        weight: c, the margin's weight against the squared L2 distance.
+        probe: h, the step of a finite difference, with pixels in [0, 1].
+        coordinates: those moved in a step. Each value compiles again.
+    """
 
     coordinates: int = static(128, low=1)
 
@@ -81,7 +92,15 @@ class ZOO(_Estimating):
 
 
 class AutoZOOM(_Estimating):
-    """One random direction a step, two queries, in an image `reduction` times smaller a side."""
+    """One random direction a step, two queries, in an image `reduction` times smaller a side.
+
+    Args:
+        queries: the budget of each image.
+        rate: Adam's learning rate.
+        weight: c, the margin's weight against the squared L2 distance.
+        probe: h, the step of a finite difference, with pixels in [0, 1].
+        reduction: each value compiles again.
+    """
 
     probe: float = traced(1e-3, above=0)
     reduction: int = static(4, low=1)

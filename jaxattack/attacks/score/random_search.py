@@ -1,10 +1,10 @@
-"""Random search that keeps one incumbent and replaces it by any better proposal."""
+"""Random search (Rastrigin, 1963), or the (1 + 1) strategy: any better proposal replaces the incumbent."""
 
 import abc
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from jaxattack.attacks.base import Goal, ScoreAttack
@@ -18,7 +18,7 @@ class State(NamedTuple):
     proposal: Any
 
 
-class Climb(ScoreAttack):
+class RandomSearch(ScoreAttack):
     """One query a step. A subclass says what a solution is: any pytree that it can `render`."""
 
     @abc.abstractmethod
@@ -39,15 +39,11 @@ class Climb(ScoreAttack):
 
     def ask(self, state: State, goal: Goal) -> tuple[Array, State]:
         key, proposal = self.propose(state.key, state.best, state.step, goal)
-        proposal = _select(state.step == 0, state.best, proposal)
+        proposal = optax.tree.where(state.step == 0, state.best, proposal)
         return self.render(proposal, goal)[None], state._replace(key=key, proposal=proposal)
 
     def tell(self, state: State, margins: Array, goal: Goal) -> State:
-        best, margin = _select(
+        best, margin = optax.tree.where(
             margins[0] < state.margin, (state.proposal, margins[0]), (state.best, state.margin)
         )
         return state._replace(step=state.step + 1, best=best, margin=margin)
-
-
-def _select(condition: Array, chosen: Any, otherwise: Any) -> Any:
-    return jax.tree.map(lambda first, second: jnp.where(condition, first, second), chosen, otherwise)
