@@ -1,7 +1,6 @@
 """Algorithms and attacks by name, imported only when they are asked for."""
 
 import dataclasses
-import json
 import pkgutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -66,7 +65,7 @@ def parse_value(text: str) -> Any:
     numerator, slash, denominator = text.partition("/")
     try:
         if text.lower() in ("true", "false"):
-            return json.loads(text.lower())
+            return text.lower() == "true"
         if slash:
             return float(numerator) / float(denominator)
         return int(text) if text.lstrip("+-").isdecimal() else float(text)

@@ -35,6 +35,7 @@ class Points(NamedTuple):
 
 
 def empty_archive(size: int, items: int, dtype: DTypeLike = jnp.int32) -> Archive:
+    """An archive with `size` slots for candidates of `items` variables."""
     nothing = jnp.full(size, jnp.inf, jnp.float32)
     return Archive(jnp.zeros((items, size), dtype), nothing, nothing, nothing[0])
 

@@ -1,4 +1,8 @@
-"""MSQ-MODE: multi-stage, Q-learning, multi-objective differential evolution (the paper's Algorithm 1)."""
+"""MSQ-MODE: multi-stage, Q-learning, multi-objective differential evolution.
+
+Equations and lines are those of Feng et al., "The Task Scheduling of IMA based on The Multi-stage Q-learning
+Differential Evolution", and of its Algorithm 1.
+"""
 
 from typing import NamedTuple
 
@@ -9,7 +13,7 @@ from jax import Array
 from jaxopt_ima.algorithms.archive import Archive, Points, thin
 from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolutionary import agents
-from jaxopt_ima.algorithms.evolutionary.generation import Evolutionary, Population, State, dominates
+from jaxopt_ima.algorithms.evolutionary.generation import Evolutionary, Population, EvolutionState, dominates
 from jaxopt_ima.algorithms.evolutionary.genes import chaotic_genes, uniform_genes
 from jaxopt_ima.algorithms.evolutionary.settling import has_settled, new_history, record
 from jaxopt_ima.algorithms.evolutionary.variation import differential, distinct_others
@@ -19,7 +23,7 @@ from jaxopt_ima.problems.fitness import Scores
 from jaxsweep.pytree import static, traced
 
 
-class Memory(NamedTuple):
+class StageMemory(NamedTuple):
     agents: agents.Agents
     priority: Array  # (constraints,) each one's place in the order in which they are added
     stage: Array  # how many constraints count; stage 0 finds their priority
@@ -32,28 +36,41 @@ class MSQMODE(Evolutionary):
 
     All stages together take `population_size` × `generations` evaluations. The three switches are traced,
     so an ablation compiles nothing.
+
+    Args:
+        chaotic_start: draw new individuals from the logistic map (Eq. 14), not uniformly.
+        q_learning: let each individual's agent tune its F and CR; else they keep their first values.
+        stages: bring the constraints in one by one; else all count from the start.
+        learning_rate: α of the Bellman update.
+        discount: γ of the Bellman update.
+        exploration: ε of the agents' ε-greedy choice.
+        highest_crossover_rate: the bound on CR, which no action lowers.
+        penalty: the weight of a unit of violation in each objective (Eq. 16–17).
+        final_share: the least share of the generations that the last stage gets.
+        switch_threshold: ε of Eq. 20, the relative change below which a stage has settled.
+        window: l of Eq. 20, in generations. Static.
     """
 
-    chaotic_start: bool = traced(True, choices=(True, False))  # else uniform
-    q_learning: bool = traced(True, choices=(True, False))  # else F and CR keep their first values
-    stages: bool = traced(True, choices=(True, False))  # else all constraints count from the start
+    chaotic_start: bool = traced(True, choices=(True, False))
+    q_learning: bool = traced(True, choices=(True, False))
+    stages: bool = traced(True, choices=(True, False))
     learning_rate: float = traced(0.1, low=0, high=1)
     discount: float = traced(0.9, low=0, high=1)
-    exploration: float = traced(0.1, low=0, high=1)  # ε of the agents
-    highest_crossover_rate: float = traced(0.3, low=0, high=1)  # the bound on CR, which no action lowers
-    penalty: float = traced(10.0, low=0)  # Eq. 16–17
-    final_share: float = traced(0.6, low=0, high=1)  # of the generations, at least, for the last stage
-    switch_threshold: float = traced(1e-3, low=0)  # ε of Eq. 20
-    window: int = static(20, low=1, high=10_000)  # l
+    exploration: float = traced(0.1, low=0, high=1)
+    highest_crossover_rate: float = traced(0.3, low=0, high=1)
+    penalty: float = traced(10.0, low=0)
+    final_share: float = traced(0.6, low=0, high=1)
+    switch_threshold: float = traced(1e-3, low=0)
+    window: int = static(20, low=1, high=10_000)
 
-    def initial_memory(self, draws: Draws, problem: Problem, population: Population) -> Memory:
+    def initial_memory(self, draws: Draws, problem: Problem, population: Population) -> StageMemory:
         constraints = len(population.scores.violations)
         stage = jnp.where(jnp.logical_and(self.stages, self._longest_stage(constraints) > 0), 0, constraints)
         learners = agents.new_agents(draws, self.population_size, self.highest_crossover_rate)
         priority, history = jnp.arange(constraints), new_history(self.window)
-        return Memory(learners, priority, stage.astype(jnp.int32), jnp.int32(0), history)
+        return StageMemory(learners, priority, stage.astype(jnp.int32), jnp.int32(0), history)
 
-    def breed(self, draws: Draws, state: State, problem: Problem) -> tuple[Array, Memory]:
+    def breed(self, draws: Draws, state: EvolutionState, problem: Problem) -> tuple[Array, StageMemory]:
         """Lines 19–20, or lines 9–13 in the first generation of a stage."""
         memory, genes, size = state.memory, state.population.genes, self.population_size
         first = memory.age == 0
@@ -69,8 +86,8 @@ class MSQMODE(Evolutionary):
         return children, memory._replace(agents=learners)
 
     def select(
-        self, draws: Draws, state: State, children: Population, problem: Problem
-    ) -> tuple[Population, Memory]:
+        self, draws: Draws, state: EvolutionState, children: Population, problem: Problem
+    ) -> tuple[Population, StageMemory]:
         memory, first = state.memory, state.memory.age == 0
         counted = memory.priority < memory.stage
         parent = self._fitness(state.population.scores, counted, problem)
@@ -109,7 +126,7 @@ class MSQMODE(Evolutionary):
         members = take(archive.members, take(points.source, jnp.where(seated, member, 0)))
         return jnp.where(seated[None], members, fresh)
 
-    def _next_stage(self, memory: Memory, scores: Scores) -> Memory:
+    def _next_stage(self, memory: StageMemory, scores: Scores) -> StageMemory:
         """Lines 5–7 and 14–17."""
         constraints = len(memory.priority)
         over = has_settled(memory.history, memory.age, self.switch_threshold)

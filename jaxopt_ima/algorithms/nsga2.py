@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ima.algorithms.draws import Draws
-from jaxopt_ima.algorithms.evolutionary.generation import Evolutionary, Population, State, random_at_first
+from jaxopt_ima.algorithms.evolutionary.generation import Evolutionary, Population, EvolutionState, random_at_first
 from jaxopt_ima.algorithms.evolutionary.survival import by_front_and_crowding, survivors, tournament
 from jaxopt_ima.algorithms.evolutionary.variation import crossover, mutate
 from jaxopt_ima.problems.allocation import Problem
@@ -29,14 +29,20 @@ class Genetic(Evolutionary):
 
 
 class NSGA2(Genetic):
-    """Survival by non-dominated front and crowding distance, without duplicates."""
+    """NSGA-II: survival by non-dominated front and crowding distance, without duplicates.
 
-    def breed(self, draws: Draws, state: State, problem: Problem) -> tuple[Array, None]:
+    Args:
+        crossover_rate: the share of children with two parents.
+        mutation_rate: the share of children that mutate.
+        group_size: a larger population competes for survival in groups of this many. Static.
+    """
+
+    def breed(self, draws: Draws, state: EvolutionState, problem: Problem) -> tuple[Array, None]:
         children = self.children_of(draws, problem, state.population.genes, self.population_size)
         return random_at_first(draws, state, children), None
 
     def select(
-        self, draws: Draws, state: State, children: Population, problem: Problem
+        self, draws: Draws, state: EvolutionState, children: Population, problem: Problem
     ) -> tuple[Population, None]:
         # Children come first, so that one with its parent's scores replaces it and the search can drift.
         everyone = children.joined(state.population)

@@ -71,8 +71,4 @@ def command(
     if out:
         write_comparison(comparison, out)
     if not as_json:
-        print(
-            f"Wrote comparison.html, its plots and its tables in {out}"
-            if out
-            else "--out DIR adds the plots."
-        )
+        print(f"Wrote comparison.html, its plots and tables in {out}" if out else "--out DIR adds the plots.")

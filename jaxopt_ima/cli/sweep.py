@@ -39,12 +39,9 @@ def command(
     files = files or []
     stems = [file.stem for file in files]
     names = stems if len(set(stems)) == len(stems) else list(map(str, files))
-    systems = {name: open_system(file, column) for name, file in zip(names, files)} or {
-        "paper": open_system(None)
-    }
-    axes = {
-        "population_size" if name == "population" else name: each for name, each in parse_vary(vary).items()
-    }
+    paths = dict(zip(names, files)).items() or [("paper", None)]
+    systems = {name: open_system(file, column) for name, file in paths}
+    axes = {{"population": "population_size"}.get(name, name): own for name, own in parse_vary(vary).items()}
     fixed = {"population_size": population, "generations": generations, **parse_settings(settings)}
     shared.join(distributed, coordinator, processes, process)
     import jax

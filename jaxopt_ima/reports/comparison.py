@@ -67,10 +67,8 @@ def write_comparison(comparison: Comparison, folder: Path) -> None:
 def _boxes(level: LevelComparison) -> Figure:
     from jaxsweep.ui.pages import new_figure
 
-    figure, names = (
-        new_figure(7, 1.2 + 0.35 * len(level.algorithms)),
-        [runs.algorithm for runs in level.algorithms],
-    )
+    names = [runs.algorithm for runs in level.algorithms]
+    figure = new_figure(7, 1.2 + 0.35 * len(names))
     axes = figure.subplots()
     axes.boxplot([runs.hypervolume for runs in level.algorithms], orientation="horizontal")
     axes.set_yticks(range(1, len(names) + 1), names, parse_math=False)

@@ -1,7 +1,5 @@
 """The paper's study for any system: many runs of each algorithm, scored on one scale (Table 4, Fig. 4)."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,12 +21,13 @@ from jaxopt_ima.study.references import checked_references
 from jaxopt_ima.study.sweeping import sweep
 from jaxsweep.errors import InputError
 from jaxsweep.runs.grid import variants
+from jaxsweep.runs.job import Table
 
 FORMAT = 1
 PAPER = ("msq-mode", "nsga2", "cmoead", "ccmo", "pps")
 PARTS = {"chaotic_start": "chaotic start", "q_learning": "Q-learning", "stages": "stages"}
-SIGNIFICANCE = 0.05
-SNAPSHOTS = 30
+SIGNIFICANCE = 0.05  # the paper's
+SNAPSHOTS = 30  # points on a convergence curve
 PROOF_WORK = 10.0  # nominal seconds that proving a level's front may take
 
 
@@ -63,6 +62,8 @@ class Runs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class LevelComparison:
+    """Every algorithm on one level, on one scale."""
+
     level: str
     cost_name: str
     best: np.ndarray  # (2,) the objectives that the hypervolume scales to 0
@@ -98,6 +99,8 @@ class LevelComparison:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
+    """What `compare` returns."""
+
     levels: dict[str, LevelComparison]
 
     def document(self) -> dict[str, Any]:
@@ -119,10 +122,18 @@ def compare(
     """Run each algorithm `runs` times on each level, and test each against the first.
 
     Args:
-        algorithms: names or instances, as for `sweep`.
+        key: run r of every algorithm draws from `jax.random.fold_in(key, r)`.
+        system: as `load` gives it.
+        algorithms: names or instances, as for `sweep`. By default the paper's five.
+        runs: of each algorithm on each level, at least 2.
         ablations: add MSQ-MODE, if it is among them, with each of its parts switched off in turn.
         reference: a level's reference front, (m, 2), by the level's name. Without one, the front is proved
             where that is quick, and else made of the best points of all the runs.
+        levels: "tasks", "partitions" or both; by default those that the system has.
+        progress: show a bar on standard error.
+
+    Returns:
+        In `levels[name].algorithms`, each algorithm's fronts, hypervolumes and gaps, and its p-value.
     """
     if runs < 2:
         raise InputError(f"a comparison needs at least 2 runs, not {runs}")
@@ -133,13 +144,11 @@ def compare(
             parts = [field for field in PARTS if getattr(method, field)]
             methods |= {f"{name} without {PARTS[field]}": method.replace(**{field: False}) for field in parts}
     result = sweep(key, system, methods, seeds=runs, levels=levels, snapshots=SNAPSHOTS, progress=progress)
-    tables = zip(result.each("fronts"), result.each("snapshots"), result.rows["evaluations"])
-    found: dict[str, dict[str, list[_Run]]] = {}
-    for kind, name, (front, snapshots, evaluations) in zip(
-        result.rows["level"], result.rows["algorithm"], tables
-    ):
-        run = _Run(front["objectives"], snapshots, evaluations)
-        found.setdefault(str(kind), {}).setdefault(str(name), []).append(run)
+    found: dict[str, dict[str, list[Table]]] = {}
+    for run, (front, snapshots) in enumerate(zip(result.each("fronts"), result.each("snapshots"))):
+        kind, name, evaluations = (result.rows[key][run] for key in ("level", "algorithm", "evaluations"))
+        record = {**snapshots, "front": front["objectives"], "evaluations": evaluations}
+        found.setdefault(str(kind), {}).setdefault(str(name), []).append(record)
     return Comparison(
         {
             kind: _compared(LEVELS[kind].build(system), methods, by_method, references.get(kind))
@@ -148,26 +157,20 @@ def compare(
     )
 
 
-class _Run(NamedTuple):
-    front: np.ndarray
-    snapshots: Mapping[str, np.ndarray]
-    evaluations: int
-
-
 def _compared(
-    level: Level, methods: Mapping[str, Algorithm], found: Mapping[str, list[_Run]], given: np.ndarray | None
+    level: Level, methods: Mapping[str, Algorithm], found: Mapping[str, list[Table]], given: np.ndarray | None
 ) -> LevelComparison:
-    points = np.concatenate([run.front for runs in found.values() for run in runs])
+    points = np.concatenate([run["front"] for runs in found.values() for run in runs])
     reference, source = _reference_front(level, given, points)
     everything = np.concatenate([points, reference]) if len(reference) else np.zeros((1, 2))
     best, worst = everything.min(0), everything.max(0)
 
-    def scored(name: str, runs: list[_Run]) -> Runs:
-        fronts = [run.front for run in runs]
+    def scored(name: str, runs: list[Table]) -> Runs:
+        fronts = [run["front"] for run in runs]
         generations = np.arange(1, SNAPSHOTS + 1) * methods[name].generations // SNAPSHOTS
         generations = np.unique(np.maximum(generations, 1))
         histories = (
-            [run.snapshots["objectives"][run.snapshots["generation"] == each] for each in generations]
+            [run["objectives"][run["generation"] == each] for each in generations]
             for run in runs
         )
         return Runs(
@@ -175,7 +178,7 @@ def _compared(
             fronts=fronts,
             hypervolume=hypervolume(*_padded(fronts), best, worst),
             gap=gap(*_padded(fronts), reference) if len(reference) else np.full(len(runs), np.inf),
-            evaluations=float(np.mean([run.evaluations for run in runs])),
+            evaluations=float(np.mean([run["evaluations"] for run in runs])),
             generations=generations,
             convergence=np.array([hypervolume(*_padded(history), best, worst) for history in histories]),
         )

@@ -1,7 +1,5 @@
 """Many runs of the search kernels: a grid over systems, levels, algorithms, parameters and seeds."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -55,11 +53,16 @@ def sweep(
     has `rows`, and the table "fronts": each run's `objectives` and `allocations`, checked on the host.
 
     Args:
+        key: decides every run's draws.
+        systems: one, a list, or a dictionary that names them.
         algorithms: a name or an `Algorithm`, a list of them, or a dictionary that names them.
+        seeds: runs of each setting.
         vary: values for parameters. Traced ones share one compilation.
         levels: "tasks", "partitions" or both; by default those that a system has.
         snapshots: adds the table "snapshots": the `objectives` of the front at this many `generation`s.
         out: a folder to write, or to resume.
+        chunk_size: the most runs in a chunk; by default a few seconds' work that fits in memory.
+        progress: show a bar on standard error.
     """
     given = named(systems, lambda _: "system", "system")
     grid = variants(algorithms, vary, ALGORITHMS)

@@ -40,7 +40,13 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 class Sweep:
-    """The results in a sweep's folder. Those of an unfinished sweep are the chunks that it has so far."""
+    """The results in a sweep's folder. Those of an unfinished sweep are the chunks that it has so far.
+
+    Attributes:
+        rows: the columns of results.csv, each an array with an entry a run.
+        complete: whether every chunk is there.
+        manifest: the arguments, the hashes of the inputs, and the versions and devices of each start.
+    """
 
     def __init__(self, folder: StrPath) -> None:
         self.folder = Path(folder)
@@ -53,9 +59,8 @@ class Sweep:
             stretch, size = block["stretch"], block["chunk_size"]
             for start, within in itertools.product(range(0, block["runs"], stretch), range(0, stretch, size)):
                 first, last = start + within, start + min(within + size, stretch)
-                yield Chunk(
-                    index, first, last, offset + first, self.folder / CHUNKS / f"{offset + first:09}.npz"
-                )
+                path = self.folder / CHUNKS / f"{offset + first:09}.npz"
+                yield Chunk(index, first, last, offset + first, path)
             offset += block["runs"]
 
     @property
@@ -97,7 +102,14 @@ class Sweep:
 
 
 def load(folder: StrPath) -> Sweep:
-    """Open the folder that a sweep wrote."""
+    """Open the folder that a sweep wrote, finished or not.
+
+    Args:
+        folder: the `out` of that sweep.
+
+    Returns:
+        Its results, which are read from the disk when they are asked for.
+    """
     return Sweep(folder)
 
 
@@ -119,10 +131,7 @@ def _read(chunk: Chunk, table: str) -> Table:
 def _by_run(chunk: Chunk, table: str) -> list[Table]:
     columns = _read(chunk, table)
     ends = np.searchsorted(columns.pop("run"), np.arange(chunk.last - chunk.first + 1))
-    return [
-        {name: values[start:end] for name, values in columns.items()}
-        for start, end in itertools.pairwise(ends)
-    ]
+    return [{name: values[a:b] for name, values in columns.items()} for a, b in itertools.pairwise(ends)]
 
 
 def _columns(cells: list[dict[str, Any]]) -> Table:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxsweep.errors import InputError
 from jaxsweep.registry import Registry, fields_of, require_parameters
 
-MOST_VARIANTS = 100_000
+MOST_VARIANTS = 100_000  # each is a line of the manifest and of the summary
 
 
 class Variant(NamedTuple):

@@ -26,7 +26,7 @@ from jaxsweep.runs.job import RUNS, Job, Tables
 from jaxsweep.ui.terminal import Advance, progress_bar
 from jaxsweep.version import __version__
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 0.5  # between looks for the other processes' chunks
 
 
 def run(job: Job, out: StrPath | None, chunk_size: int | None = None, progress: bool = False) -> Sweep:

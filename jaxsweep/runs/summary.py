@@ -14,7 +14,7 @@ from jaxsweep.runs.job import Job
 from jaxsweep.ui.pages import figure_uri, new_figure, save_figure, write_page
 
 QUANTILE = 0.975  # for intervals of 95%
-MOST_LINES = 12
+MOST_LINES = 12  # more panels, or more entries in a legend, can't be read
 
 
 class Estimate(NamedTuple):
@@ -54,10 +54,8 @@ def write_results(sweep: Sweep, job: Job) -> None:
         save_figure(sweep.folder / f"summary-{name}.png", figure)
         plots[name] = figure_uri(figure)
     header, rows = table(cells)
-    context = {"header": header, "rows": rows, "plots": plots, "note": job.note}
-    write_page(
-        sweep.folder / "summary.html", "jaxsweep", "summary.html", title=f"{job.kind} sweep", **context
-    )
+    context = {"title": f"{job.kind} sweep", "header": header, "rows": rows, "plots": plots, "note": job.note}
+    write_page(sweep.folder / "summary.html", "jaxsweep", "summary.html", **context)
 
 
 def table(cells: Sequence[CellSummary]) -> tuple[list[str], list[list[Any]]]:
@@ -68,12 +66,8 @@ def table(cells: Sequence[CellSummary]) -> tuple[list[str], list[list[Any]]]:
             return "" if math.isnan(estimate.mean) else f"{estimate.mean:.4g}"
         return "{:.4g} [{:.4g}, {:.4g}]".format(*estimate)
 
-    def label(value: Any) -> Any:
-        return "" if value is None else value
-
-    rows = [
-        [*map(label, cell.labels.values()), cell.runs, *map(text, cell.estimates.values())] for cell in cells
-    ]
+    labels = (["" if value is None else value for value in cell.labels.values()] for cell in cells)
+    rows = [[*own, cell.runs, *map(text, cell.estimates.values())] for own, cell in zip(labels, cells)]
     return [*cells[0].labels, "runs", *cells[0].estimates], rows
 
 
@@ -133,12 +127,8 @@ def _plot(cells: Sequence[CellSummary], name: str, job: Job) -> Figure:
     for row, (title, lines) in zip(figure.subplots(len(shown), len(columns), squeeze=False), shown):
         for axes, column in zip(row, columns):
             for line, points in lines.items():
-                _draw(
-                    axes,
-                    [point.labels[name] for point in points],
-                    [p.estimates[column] for p in points],
-                    line,
-                )
+                values = [point.labels[name] for point in points]
+                _draw(axes, values, [point.estimates[column] for point in points], line)
             axes.set(xlabel=name, ylabel=column)
             axes.set_title(title, parse_math=False, fontsize="medium")
         if 1 < len(lines) <= MOST_LINES:

@@ -11,7 +11,7 @@ from jaxopt_ima.problems.arrays import product
 
 CHILD_DOMINATES, PARENT_DOMINATES, NEITHER = range(3)  # the states
 LOWER, RAISE, KEEP = range(3)  # the actions: F ∓ 0.1 with CR + 0.1, or no change
-STEP = 0.1
+STEP = 0.1  # the paper's change of F and CR in one action
 
 
 class Agents(NamedTuple):

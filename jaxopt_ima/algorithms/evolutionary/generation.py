@@ -17,7 +17,7 @@ from jaxopt_ima.problems.arrays import computed_once, take
 from jaxopt_ima.problems.fitness import Scores, constraint_count, evaluate
 from jaxsweep.devices import even_size
 
-GENES_AT_ONCE = 2**25
+GENES_AT_ONCE = 2**25  # keeps an evaluation's temporary arrays near 1 GB
 
 
 class Population(NamedTuple):
@@ -44,7 +44,7 @@ class Population(NamedTuple):
         )
 
 
-class State(NamedTuple):
+class EvolutionState(NamedTuple):
     seed: Array
     generation: Array  # how many are done
     population: Population  # before the first generation, placeholders of infinite violation
@@ -62,25 +62,25 @@ class Evolutionary(Algorithm):
         return None
 
     @abc.abstractmethod
-    def breed(self, draws: Draws, state: State, problem: Problem) -> tuple[Array, Any]:
+    def breed(self, draws: Draws, state: EvolutionState, problem: Problem) -> tuple[Array, Any]:
         """The children's genes, and the memory that `select` will see."""
 
     @abc.abstractmethod
     def select(
-        self, draws: Draws, state: State, children: Population, problem: Problem
+        self, draws: Draws, state: EvolutionState, children: Population, problem: Problem
     ) -> tuple[Population, Any]:
         """The next population and memory."""
 
-    def init(self, key: Array, problem: Problem) -> State:
+    def init(self, key: Array, problem: Problem) -> EvolutionState:
         seed, size = new_seed(key), self.population_size
         zeros = jnp.zeros(size, jnp.float32)
         scores = Scores(zeros, zeros, jnp.full((constraint_count(problem), size), jnp.inf, jnp.float32))
         population = Population(jnp.zeros((problem.items, size), GENE), scores)
         archive = empty_archive(self.archive_size, problem.items, GENE)
         memory = self.initial_memory(Draws(seed, -1), problem, population)
-        return State(seed, jnp.int32(0), population, archive, memory)
+        return EvolutionState(seed, jnp.int32(0), population, archive, memory)
 
-    def step(self, state: State, problem: Problem) -> State:
+    def step(self, state: EvolutionState, problem: Problem) -> EvolutionState:
         draws = Draws(state.seed, state.generation)
         genes, memory = self.breed(draws, state, problem)
         genes = limit_moves(draws, problem, genes)
@@ -88,12 +88,12 @@ class Evolutionary(Algorithm):
         population, memory = self.select(
             draws, state._replace(memory=memory), Population(genes, scores), problem
         )
-        following = State(
+        following = EvolutionState(
             state.seed, state.generation + 1, population, offer(state.archive, genes, scores), memory
         )
         return jax.tree.map(lambda new, old: new.astype(old.dtype), following, state)  # for `jax_enable_x64`
 
-    def front(self, state: State, problem: Problem) -> Front:
+    def front(self, state: EvolutionState, problem: Problem) -> Front:
         archive = state.archive._replace(members=decode(problem, state.archive.members))
         return to_front(archive, problem, state.generation.astype(jnp.float32) * self.population_size)
 
@@ -117,7 +117,7 @@ def scores_of(problem: Problem, genes: Array) -> Scores:
     return jax.tree.map(joined, jax.lax.map(scored, starts))
 
 
-def random_at_first(draws: Draws, state: State, children: Array) -> Array:
+def random_at_first(draws: Draws, state: EvolutionState, children: Array) -> Array:
     """`children`, but a uniform sample in the first generation."""
     return jnp.where(state.generation == 0, uniform_genes(draws, children.shape), children)
 

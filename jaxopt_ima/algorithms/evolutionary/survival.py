@@ -16,6 +16,8 @@ from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolutionary.generation import dominates
 from jaxopt_ima.problems.arrays import LARGEST_FLOAT, computed_once, order_by, product, take
 
+_GROUPS_AT_ONCE = 64  # enough to vectorise, and their pairwise matrices stay small
+
 Rule = Callable[[Array, int], Array]
 """(3, m) violations, utilizations and costs, and how many are to survive -> (m,) indices, best first."""
 
@@ -32,7 +34,7 @@ def survivors(rule: Rule, candidates: Array, size: int, group_size: int) -> Arra
     kept = -(-size // groups)
     padded = jnp.pad(candidates, ((0, 0), (0, 2 * (kept * groups - size))), constant_values=jnp.inf)
     dealt = padded.reshape(3, 2 * kept, groups).transpose(2, 0, 1)
-    best = jax.lax.map(lambda group: rule(group, kept)[:kept], dealt, batch_size=64)
+    best = jax.lax.map(lambda group: rule(group, kept)[:kept], dealt, batch_size=_GROUPS_AT_ONCE)
     index = best.T * groups + jnp.arange(groups)[None]
     return jnp.minimum(index.ravel()[:size], 2 * size - 1)
 
@@ -100,9 +102,8 @@ def by_strength_and_density(candidates: Array, size: int) -> Array:
     def next_nearest(_: Array, last: Array) -> Array:
         return jnp.where(distances > last[None], distances, jnp.iinfo(jnp.int32).max).min(0)
 
-    kth = jax.lax.fori_loop(
-        0, math.isqrt(count) + 1, next_nearest, jnp.full(count, -1)
-    )  # the first is itself
+    # SPEA2's k is the root of the count, and a candidate's nearest is itself.
+    kth = jax.lax.fori_loop(0, math.isqrt(count) + 1, next_nearest, jnp.full(count, -1))
     return take(order, order_by([jnp.where(stays, -1, raw), -kth]))
 
 
