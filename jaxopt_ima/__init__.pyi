@@ -9,9 +9,11 @@ from .algorithms.nsga2 import NSGA2 as NSGA2
 from .algorithms.pps import PPS as PPS
 from .formats.reading import example as example
 from .formats.reading import load as load
-from .problems.allocation import Problem as Problem
+from .problems.allocation import AllocationProblem as AllocationProblem
 from .problems.allocation import partition_problem as partition_problem
 from .problems.allocation import task_problem as task_problem
+from .problems.base import Problem as Problem
+from .problems.evaluation import evaluate as evaluate
 from .reports.design import fronts_figure as fronts_figure
 from .reports.design import write_results as write_results
 from .reports.export import configuration as configuration

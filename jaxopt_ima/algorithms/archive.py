@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ima.algorithms.base import Front
-from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.allocation import AllocationProblem
 from jaxopt_ima.problems.arrays import product, take
 from jaxopt_ima.problems.fitness import Scores
 
@@ -93,7 +93,7 @@ def thin(points: Points, size: int) -> Points:
     return jax.lax.while_loop(lambda points: jnp.isfinite(points.cost[size]), drop_one, points)
 
 
-def to_front(archive: Archive, problem: Problem, evaluations: ArrayLike) -> Front:
+def to_front(archive: Archive, problem: AllocationProblem, evaluations: ArrayLike) -> Front:
     """The result of a run, from an archive of allocations."""
     cost = archive.cost * problem.cost_unit
     # Scaling may round two costs to one float, and then the second point is dominated.

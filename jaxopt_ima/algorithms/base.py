@@ -7,7 +7,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.allocation import AllocationProblem
 from jaxsweep.pytree import PyTree, static, traced
 
 
@@ -46,25 +46,25 @@ class Algorithm(PyTree, abc.ABC):
     archive_size: int = static(100, low=2, high=2**14)
 
     @abc.abstractmethod
-    def init(self, key: Array, problem: Problem) -> Any:
+    def init(self, key: Array, problem: AllocationProblem) -> Any:
         """The state before the first generation."""
 
     @abc.abstractmethod
-    def step(self, state: Any, problem: Problem) -> Any:
+    def step(self, state: Any, problem: AllocationProblem) -> Any:
         """One more generation. Steps past `generations` go on searching."""
 
     @abc.abstractmethod
-    def front(self, state: Any, problem: Problem) -> Front:
+    def front(self, state: Any, problem: AllocationProblem) -> Front:
         """The best that the run has seen so far."""
 
 
-def advance(state: Any, problem: Problem, algorithm: Algorithm, steps: ArrayLike) -> Any:
+def advance(state: Any, problem: AllocationProblem, algorithm: Algorithm, steps: ArrayLike) -> Any:
     """The state `steps` generations later. `steps` is traced; how a run is cut up doesn't change it."""
     return jax.lax.fori_loop(0, steps, lambda _, state: algorithm.step(state, problem), state)
 
 
 @jax.jit
-def optimize(key: Array, problem: Problem, algorithm: Algorithm) -> Front:
+def optimize(key: Array, problem: AllocationProblem, algorithm: Algorithm) -> Front:
     """One whole run, as one compiled loop. Batch it over keys, or over an algorithm's numbers, with `vmap`.
 
     Args:

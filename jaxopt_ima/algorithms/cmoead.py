@@ -5,8 +5,8 @@ from jax import Array
 
 from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolutionary.decomposition import Decomposition
-from jaxopt_ima.algorithms.evolutionary.generation import Population, EvolutionState
-from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.algorithms.evolutionary.generation import EvolutionState, Population
+from jaxopt_ima.problems.allocation import AllocationProblem
 from jaxopt_ima.problems.arrays import product
 from jaxsweep.pytree import traced
 
@@ -32,6 +32,6 @@ class CMOEAD(Decomposition):
         return along + product(self.penalty, jnp.abs(across))
 
     def select(
-        self, draws: Draws, state: EvolutionState, children: Population, problem: Problem
+        self, draws: Draws, state: EvolutionState, children: Population, problem: AllocationProblem
     ) -> tuple[Population, None]:
         return self.replaced(draws, state, children, tolerance=0), None

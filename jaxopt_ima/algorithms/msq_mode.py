@@ -13,11 +13,11 @@ from jax import Array
 from jaxopt_ima.algorithms.archive import Archive, Points, thin
 from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolutionary import agents
-from jaxopt_ima.algorithms.evolutionary.generation import Evolutionary, Population, EvolutionState, dominates
+from jaxopt_ima.algorithms.evolutionary.generation import Evolutionary, EvolutionState, Population, dominates
 from jaxopt_ima.algorithms.evolutionary.genes import chaotic_genes, uniform_genes
 from jaxopt_ima.algorithms.evolutionary.settling import has_settled, new_history, record
 from jaxopt_ima.algorithms.evolutionary.variation import differential, distinct_others
-from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.allocation import AllocationProblem
 from jaxopt_ima.problems.arrays import computed_once, in_any_run, product, take
 from jaxopt_ima.problems.fitness import Scores
 from jaxsweep.pytree import static, traced
@@ -63,14 +63,16 @@ class MSQMODE(Evolutionary):
     switch_threshold: float = traced(1e-3, low=0)
     window: int = static(20, low=1, high=10_000)
 
-    def initial_memory(self, draws: Draws, problem: Problem, population: Population) -> StageMemory:
+    def initial_memory(self, draws: Draws, problem: AllocationProblem, population: Population) -> StageMemory:
         constraints = len(population.scores.violations)
         stage = jnp.where(jnp.logical_and(self.stages, self._longest_stage(constraints) > 0), 0, constraints)
         learners = agents.new_agents(draws, self.population_size, self.highest_crossover_rate)
         priority, history = jnp.arange(constraints), new_history(self.window)
         return StageMemory(learners, priority, stage.astype(jnp.int32), jnp.int32(0), history)
 
-    def breed(self, draws: Draws, state: EvolutionState, problem: Problem) -> tuple[Array, StageMemory]:
+    def breed(
+        self, draws: Draws, state: EvolutionState, problem: AllocationProblem
+    ) -> tuple[Array, StageMemory]:
         """Lines 19–20, or lines 9–13 in the first generation of a stage."""
         memory, genes, size = state.memory, state.population.genes, self.population_size
         first = memory.age == 0
@@ -86,7 +88,7 @@ class MSQMODE(Evolutionary):
         return children, memory._replace(agents=learners)
 
     def select(
-        self, draws: Draws, state: EvolutionState, children: Population, problem: Problem
+        self, draws: Draws, state: EvolutionState, children: Population, problem: AllocationProblem
     ) -> tuple[Population, StageMemory]:
         memory, first = state.memory, state.memory.age == 0
         counted = memory.priority < memory.stage
@@ -103,7 +105,7 @@ class MSQMODE(Evolutionary):
         memory = memory._replace(agents=learners, age=memory.age + 1, history=record(memory.history, fitness))
         return population, self._next_stage(memory, population.scores)
 
-    def _fitness(self, scores: Scores, counted: Array, problem: Problem) -> tuple[Array, Array]:
+    def _fitness(self, scores: Scores, counted: Array, problem: AllocationProblem) -> tuple[Array, Array]:
         """Eq. 16–19, with the constraints that count in this stage."""
         violations = jnp.where(counted[:, None], scores.violations, 0)
         penalty = product(self.penalty, scores._replace(violations=violations).violation)

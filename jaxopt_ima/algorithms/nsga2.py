@@ -4,10 +4,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ima.algorithms.draws import Draws
-from jaxopt_ima.algorithms.evolutionary.generation import Evolutionary, Population, EvolutionState, random_at_first
+from jaxopt_ima.algorithms.evolutionary.generation import (
+    Evolutionary,
+    EvolutionState,
+    Population,
+    random_at_first,
+)
 from jaxopt_ima.algorithms.evolutionary.survival import by_front_and_crowding, survivors, tournament
 from jaxopt_ima.algorithms.evolutionary.variation import crossover, mutate
-from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.allocation import AllocationProblem
 from jaxopt_ima.problems.arrays import take
 from jaxsweep.pytree import static, traced
 
@@ -19,7 +24,7 @@ class Genetic(Evolutionary):
     mutation_rate: float = traced(0.1, low=0, high=1)  # the share of children that mutate
     group_size: int = static(128, low=2, high=2048)  # larger populations compete in groups of this many
 
-    def children_of(self, draws: Draws, problem: Problem, genes: Array, count: int) -> Array:
+    def children_of(self, draws: Draws, problem: AllocationProblem, genes: Array, count: int) -> Array:
         """`count` children of a population that is kept best first."""
         mothers, fathers = jnp.split(
             take(genes, tournament(draws, 2 * count, self.population_size)), 2, axis=1
@@ -37,12 +42,12 @@ class NSGA2(Genetic):
         group_size: a larger population competes for survival in groups of this many. Static.
     """
 
-    def breed(self, draws: Draws, state: EvolutionState, problem: Problem) -> tuple[Array, None]:
+    def breed(self, draws: Draws, state: EvolutionState, problem: AllocationProblem) -> tuple[Array, None]:
         children = self.children_of(draws, problem, state.population.genes, self.population_size)
         return random_at_first(draws, state, children), None
 
     def select(
-        self, draws: Draws, state: EvolutionState, children: Population, problem: Problem
+        self, draws: Draws, state: EvolutionState, children: Population, problem: AllocationProblem
     ) -> tuple[Population, None]:
         # Children come first, so that one with its parent's scores replaces it and the search can drift.
         everyone = children.joined(state.population)

@@ -7,9 +7,9 @@ from jax import Array
 
 from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolutionary.decomposition import Decomposition
-from jaxopt_ima.algorithms.evolutionary.generation import Population, EvolutionState
+from jaxopt_ima.algorithms.evolutionary.generation import EvolutionState, Population
 from jaxopt_ima.algorithms.evolutionary.settling import has_settled, new_history, record
-from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.allocation import AllocationProblem
 from jaxopt_ima.problems.arrays import product
 from jaxsweep.pytree import static, traced
 
@@ -45,11 +45,13 @@ class PPS(Decomposition):
     def scalarized(self, objectives: Array, weights: Array) -> Array:
         return jnp.maximum(objectives[0] * weights[0], objectives[1] * weights[1])
 
-    def initial_memory(self, draws: Draws, problem: Problem, population: Population) -> ToleranceMemory:
+    def initial_memory(
+        self, draws: Draws, problem: AllocationProblem, population: Population
+    ) -> ToleranceMemory:
         return ToleranceMemory(jnp.float32(jnp.inf), jnp.float32(0), new_history(self.window))
 
     def select(
-        self, draws: Draws, state: EvolutionState, children: Population, problem: Problem
+        self, draws: Draws, state: EvolutionState, children: Population, problem: AllocationProblem
     ) -> tuple[Population, ToleranceMemory]:
         memory, done = state.memory, state.generation + 1
         population = self.replaced(draws, state, children, memory.tolerance)

@@ -16,6 +16,9 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxopt_ima.problems import fitness
+from jaxopt_ima.problems.base import Problem
+from jaxopt_ima.problems.fitness import LARGEST_TOTAL, Scores
 from jaxopt_ima.problems.periodic import DemandTest, demand_test
 from jaxopt_ima.spec.level import Level, Resource, partition_level, task_level
 from jaxsweep.pytree import PyTree
@@ -23,7 +26,6 @@ from jaxsweep.pytree import PyTree
 if TYPE_CHECKING:
     from jaxopt_ima.spec.system import System
 
-LARGEST_TOTAL = 2**30
 _EXACT_IN_FLOAT = 2**22
 
 
@@ -32,10 +34,12 @@ class Load(PyTree):
 
     demand: Array  # (items, 1), or (items, bins) where it depends on the bin
     capacity: Array  # (bins,)
-    rate: Array  # (bins,) float32: a load of 1 adds rate / `Problem.divisor` to the bin's utilization
+    rate: (
+        Array  # (bins,) float32: a load of 1 adds rate / `AllocationProblem.divisor` to the bin's utilization
+    )
 
 
-class Problem(PyTree):
+class AllocationProblem(Problem):
     """Items into bins. Arrays over items are in *kernel order*: tasks by falling priority.
 
     Every field is traced. A rule that the system doesn't use is None or empty, and costs nothing; so two
@@ -76,18 +80,22 @@ class Problem(PyTree):
             return self.periodic.wcet
         return None if self.deadlines is None else self.time.demand[..., 0]
 
+    def score(self, allocations: Array) -> Scores:
+        """The scores of allocations (items, P) in kernel order."""
+        return fitness.evaluate(self, allocations)
 
-def task_problem(system: System) -> Problem:
+
+def task_problem(system: System) -> AllocationProblem:
     """Tasks into partitions: minimise utilization (Eq. 5) and mean finish time (Eq. 6)."""
     return from_level(task_level(system))
 
 
-def partition_problem(system: System) -> Problem:
+def partition_problem(system: System) -> AllocationProblem:
     """Partitions into nodes: minimise utilization (Eq. 11) and communication delay (Eq. 12)."""
     return from_level(partition_level(system))
 
 
-def from_level(level: Level) -> Problem:
+def from_level(level: Level) -> AllocationProblem:
     """The arrays of a level. Nothing is compiled."""
     timing = level.timing
     order = np.array(timing.order if timing else range(len(level.items)))
@@ -136,7 +144,7 @@ def from_level(level: Level) -> Problem:
         "origin": None if level.origin is None else np.array(level.origin)[order],
         "max_moves": min(level.max_moves or 0, len(order)) if limited else None,
     }
-    return jax.device_put(Problem(**jax.tree.map(_narrowed, fields)))
+    return jax.device_put(AllocationProblem(**jax.tree.map(_narrowed, fields)))
 
 
 def _narrowed(values: Any) -> np.ndarray:

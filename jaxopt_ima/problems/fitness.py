@@ -4,19 +4,24 @@ Allocations are (items, population) integers in kernel order. With the populatio
 that XLA vectorises. All sums are of integers, so no result depends on their order.
 """
 
+from __future__ import annotations
+
 import functools
 import operator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_ima.problems.allocation import LARGEST_TOTAL, Load, Problem
 from jaxopt_ima.problems.arrays import look_up
 from jaxopt_ima.problems.periodic import DemandTest
 
+if TYPE_CHECKING:
+    from jaxopt_ima.problems.allocation import AllocationProblem, Load
+
+LARGEST_TOTAL = 2**30  # of a sum, so that two of them still fit int32
 _BLOCK = 32  # XLA's CPU backend unrolls a sum up to this long inside the loop over the population
 
 
@@ -24,7 +29,9 @@ class Scores(NamedTuple):
     """float32, for each of P allocations, in the problem's reduced units."""
 
     utilization: Array  # (P,) Eq. 5 or 11
-    cost: Array  # (P,) the sum in Eq. 6, or Eq. 12; `Problem.cost_unit` turns it into the file's unit
+    cost: (
+        Array  # (P,) the sum in Eq. 6, or Eq. 12; `AllocationProblem.cost_unit` turns it into the file's unit
+    )
     violations: Array  # (constraints, P) Eq. 16–17's terms: memory, time, deadlines if any, placement if any
 
     @property
@@ -33,7 +40,7 @@ class Scores(NamedTuple):
         return functools.reduce(operator.add, jnp.unstack(self.violations, axis=-2))
 
 
-def evaluate(problem: Problem, allocations: Array) -> Scores:
+def evaluate(problem: AllocationProblem, allocations: Array) -> Scores:
     """Score allocations (items, P). Time and memory are linear in P."""
     violations = []
     if problem.deadlines is not None:
@@ -59,7 +66,7 @@ def evaluate(problem: Problem, allocations: Array) -> Scores:
     return Scores(utilization, cost.astype(jnp.float32), jnp.stack(violations).astype(jnp.float32))
 
 
-def constraint_count(problem: Problem) -> int:
+def constraint_count(problem: AllocationProblem) -> int:
     """The number of rows in `Scores.violations`."""
     rules = problem.leader, problem.allowed, problem.max_moves
     has_placement = len(problem.separate) > 0 or any(rule is not None for rule in rules)
@@ -130,7 +137,7 @@ def _shared_bins(allocations: Array, pairs: Array) -> Array:
     return first == second
 
 
-def _misplacements(problem: Problem, allocations: Array) -> list[Array]:
+def _misplacements(problem: AllocationProblem, allocations: Array) -> list[Array]:
     """A count (P,) for each kind of placement rule that the problem has."""
     counts = []
     if len(problem.separate):

@@ -169,10 +169,7 @@ def _compared(
         fronts = [run["front"] for run in runs]
         generations = np.arange(1, SNAPSHOTS + 1) * methods[name].generations // SNAPSHOTS
         generations = np.unique(np.maximum(generations, 1))
-        histories = (
-            [run["objectives"][run["generation"] == each] for each in generations]
-            for run in runs
-        )
+        histories = ([run["objectives"][run["generation"] == each] for each in generations] for run in runs)
         return Runs(
             algorithm=name,
             fronts=fronts,

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.algorithms.base import Algorithm, Front, advance, optimize
-from jaxopt_ima.problems.allocation import Problem, from_level
+from jaxopt_ima.problems.allocation import AllocationProblem, from_level
 from jaxopt_ima.spec.checker import evaluate
 from jaxopt_ima.spec.level import LEVELS, Level, kinds_of
 from jaxopt_ima.spec.system import System
@@ -96,7 +96,7 @@ def _block(
     key: Array,
     subject: dict[str, str],
     level: Level,
-    problem: Problem,
+    problem: AllocationProblem,
     group: list[Variant],
     seeds: int,
     snapshots: int,
@@ -131,7 +131,7 @@ def _runs(
     key: Array,
     seeds: Array,
     values: dict[str, Array],
-    problem: Problem,
+    problem: AllocationProblem,
     algorithm: Algorithm,
     snapshots: int,
     devices: Devices,

@@ -11,9 +11,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_ima.algorithms.draws import Draws
-from jaxopt_ima.algorithms.evolutionary.generation import Evolutionary, Population, EvolutionState, random_at_first
+from jaxopt_ima.algorithms.evolutionary.generation import (
+    Evolutionary,
+    EvolutionState,
+    Population,
+    random_at_first,
+)
 from jaxopt_ima.algorithms.evolutionary.variation import differential, distinct_others, mutate
-from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.allocation import AllocationProblem
 from jaxopt_ima.problems.arrays import look_up, take
 from jaxsweep.pytree import static, traced
 
@@ -32,7 +37,7 @@ class Decomposition(Evolutionary):
     def scalarized(self, objectives: Array, weights: Array) -> Array:
         """A subproblem's value for scaled objectives (2, ...) and weights (2, ...), to any common factor."""
 
-    def breed(self, draws: Draws, state: EvolutionState, problem: Problem) -> tuple[Array, Any]:
+    def breed(self, draws: Draws, state: EvolutionState, problem: AllocationProblem) -> tuple[Array, Any]:
         start, width = self._neighbourhoods(state)
         donors = start[None] + distinct_others(draws, jnp.arange(self.population_size) - start, width)
         genes = state.population.genes
@@ -40,7 +45,9 @@ class Decomposition(Evolutionary):
         children = mutate(draws, problem, children, (genes, take(genes, donors[0])), self.mutation_rate)
         return random_at_first(draws, state, children), state.memory
 
-    def replaced(self, draws: Draws, state: EvolutionState, children: Population, tolerance: ArrayLike) -> Population:
+    def replaced(
+        self, draws: Draws, state: EvolutionState, children: Population, tolerance: ArrayLike
+    ) -> Population:
         """Offer each child to its neighbourhood. It beats an individual on lower violation, or on equal
         violation and no worse value; violations up to `tolerance` count as none. The best offer wins."""
         size, count = self.population_size, min(self.neighbours, self.population_size)

@@ -12,7 +12,7 @@ from jaxopt_ima.algorithms.archive import Archive, empty_archive, offer, to_fron
 from jaxopt_ima.algorithms.base import Algorithm, Front
 from jaxopt_ima.algorithms.draws import Draws, new_seed
 from jaxopt_ima.algorithms.evolutionary.genes import GENE, decode, limit_moves, uniform_genes
-from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.allocation import AllocationProblem
 from jaxopt_ima.problems.arrays import computed_once, take
 from jaxopt_ima.problems.fitness import Scores, constraint_count, evaluate
 from jaxsweep.devices import even_size
@@ -58,20 +58,20 @@ class Evolutionary(Algorithm):
     The result is an archive that every child is offered to.
     """
 
-    def initial_memory(self, draws: Draws, problem: Problem, population: Population) -> Any:
+    def initial_memory(self, draws: Draws, problem: AllocationProblem, population: Population) -> Any:
         return None
 
     @abc.abstractmethod
-    def breed(self, draws: Draws, state: EvolutionState, problem: Problem) -> tuple[Array, Any]:
+    def breed(self, draws: Draws, state: EvolutionState, problem: AllocationProblem) -> tuple[Array, Any]:
         """The children's genes, and the memory that `select` will see."""
 
     @abc.abstractmethod
     def select(
-        self, draws: Draws, state: EvolutionState, children: Population, problem: Problem
+        self, draws: Draws, state: EvolutionState, children: Population, problem: AllocationProblem
     ) -> tuple[Population, Any]:
         """The next population and memory."""
 
-    def init(self, key: Array, problem: Problem) -> EvolutionState:
+    def init(self, key: Array, problem: AllocationProblem) -> EvolutionState:
         seed, size = new_seed(key), self.population_size
         zeros = jnp.zeros(size, jnp.float32)
         scores = Scores(zeros, zeros, jnp.full((constraint_count(problem), size), jnp.inf, jnp.float32))
@@ -80,7 +80,7 @@ class Evolutionary(Algorithm):
         memory = self.initial_memory(Draws(seed, -1), problem, population)
         return EvolutionState(seed, jnp.int32(0), population, archive, memory)
 
-    def step(self, state: EvolutionState, problem: Problem) -> EvolutionState:
+    def step(self, state: EvolutionState, problem: AllocationProblem) -> EvolutionState:
         draws = Draws(state.seed, state.generation)
         genes, memory = self.breed(draws, state, problem)
         genes = limit_moves(draws, problem, genes)
@@ -93,12 +93,12 @@ class Evolutionary(Algorithm):
         )
         return jax.tree.map(lambda new, old: new.astype(old.dtype), following, state)  # for `jax_enable_x64`
 
-    def front(self, state: EvolutionState, problem: Problem) -> Front:
+    def front(self, state: EvolutionState, problem: AllocationProblem) -> Front:
         archive = state.archive._replace(members=decode(problem, state.archive.members))
         return to_front(archive, problem, state.generation.astype(jnp.float32) * self.population_size)
 
 
-def scores_of(problem: Problem, genes: Array) -> Scores:
+def scores_of(problem: AllocationProblem, genes: Array) -> Scores:
     """Evaluation takes many times the genes' memory, so a vast population goes in pieces."""
     size = genes.shape[1]
     if genes.size <= GENES_AT_ONCE:

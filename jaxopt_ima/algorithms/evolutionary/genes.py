@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ima.algorithms.draws import Draws
-from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.allocation import AllocationProblem
 from jaxopt_ima.problems.arrays import look_up, product
 
 BITS = 16
@@ -17,7 +17,7 @@ ONE = 2**BITS
 GENE = jnp.uint16
 
 
-def decode(problem: Problem, genes: Array) -> Array:
+def decode(problem: AllocationProblem, genes: Array) -> Array:
     """Eq. 15: each gene picks one of the bins open to its item. Allocations (items, P), in kernel order."""
     if problem.leader is not None:
         genes = genes[problem.leader]
@@ -26,7 +26,7 @@ def decode(problem: Problem, genes: Array) -> Array:
     return look_up(problem.choices, slots_of(problem, genes), axis=1)
 
 
-def limit_moves(draws: Draws, problem: Problem, genes: Array) -> Array:
+def limit_moves(draws: Draws, problem: AllocationProblem, genes: Array) -> Array:
     """Send back to their origin the moves past `max_moves`, counting on from a random item."""
     if problem.origin is None or problem.max_moves is None:
         return genes
@@ -66,14 +66,14 @@ def chaotic_genes(noise: Array) -> Array:
     return jax.lax.scan(iterate, noise[-1].astype(jnp.float32) / ONE, noise)[1]
 
 
-def _slot_counts(problem: Problem) -> Array | int:
+def _slot_counts(problem: AllocationProblem) -> Array | int:
     return problem.bins if problem.choice_counts is None else problem.choice_counts[:, None]
 
 
-def slots_of(problem: Problem, genes: Array) -> Array:
+def slots_of(problem: AllocationProblem, genes: Array) -> Array:
     """Each gene's index among the bins open to its item."""
     return genes.astype(jnp.int32) * _slot_counts(problem) >> BITS
 
 
-def _gene_of(problem: Problem, slots: Array) -> Array:
+def _gene_of(problem: AllocationProblem, slots: Array) -> Array:
     return ((slots + 0.5) * (ONE / _slot_counts(problem))).astype(GENE)

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolutionary.genes import GENE, ONE, slots_of
-from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.allocation import AllocationProblem
 from jaxopt_ima.problems.arrays import computed_once, look_up, take
 
 _RATE_BITS = 14  # of F and CR in fixed point, so that F times a difference of genes fits int32
@@ -44,7 +44,7 @@ def crossover(draws: Draws, mothers: Array, fathers: Array, rate: ArrayLike) -> 
 
 
 def mutate(
-    draws: Draws, problem: Problem, children: Array, parents: Sequence[Array], rate: ArrayLike
+    draws: Draws, problem: AllocationProblem, children: Array, parents: Sequence[Array], rate: ArrayLike
 ) -> Array:
     """Mutate a share `rate` of the children, and any that would only repeat one of its `parents`.
 
