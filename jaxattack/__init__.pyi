@@ -18,6 +18,8 @@ from .attacks.score.zoo import AutoZOOM as AutoZOOM
 from .bounds.boxes import output_bounds as output_bounds
 from .bounds.nodes import UnsupportedOperation as UnsupportedOperation
 from .bounds.radius import certify_one as certify_one
+from .core.convolution import Geometry as Geometry
+from .core.convolution import convolve as convolve
 from .core.model import BlackBox as BlackBox
 from .core.model import Model as Model
 from .data import load_data as load_data
@@ -32,3 +34,4 @@ from .driver.evaluation import evaluate as evaluate
 from .driver.results import AttackResult as AttackResult
 from .driver.sweeping import sweep as sweep
 from .models.loading import load_model as load_model
+from .training.trainer import train as train

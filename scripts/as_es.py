@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
 import jaxattack as ja
 from jaxattack.reports.findings import MEASURES, measures
 from jaxsweep.errors import InputError
 from jaxsweep.files import write_csv
 from jaxsweep.ui.terminal import print_table
-from scripts.samples import SHARED, load_split, rightly_classified
+from scripts import SHARED
+from scripts.samples import load_split, rightly_classified
 
 EARLY = 50  # the budget at which ρ is taken
 PAPER_IMAGES = 1000
@@ -129,8 +129,7 @@ def sample(source, data, count, folder):
     """A model and its first `count` rightly classified test images."""
     model = ja.load_model(source)
     images, labels = load_split(folder, data, "test", 4 * count + 100)
-    chosen = np.flatnonzero(rightly_classified(model, images, labels))[:count]
-    return model, images[chosen], labels[chosen]
+    return model, *rightly_classified(model, images, labels, count)
 
 
 def run(name, study, options):

@@ -18,12 +18,12 @@ import numpy as np
 
 import jaxattack as ja
 from jaxattack.models.catalogue import model_names
-from jaxattack.training.trainer import train
 from jaxsweep.errors import InputError
 from jaxsweep.files import write_csv
 from jaxsweep.ui.terminal import print_table
+from scripts import SHARED
 from scripts import minimum_examples_paper as paper
-from scripts.samples import SHARED, load_split, rightly_classified
+from scripts.samples import is_right, load_split
 
 STEPS = 50
 NEVER = 1e9  # a confidence that no image reaches: the paper's baselines take all their steps
@@ -68,7 +68,7 @@ class Subject:
         self.folder = options.out / ("full" if options.full else "quick") / name
         self.model = ja.load_model(name) if name in model_names() else self._trained(options)
         images, labels = load_split(options.data, self.plan.data, "test", None if options.full else 1000)
-        right = rightly_classified(self.model, images, labels)
+        right = is_right(self.model, images, labels)
         chosen = np.flatnonzero(right)[: FULL_IMAGES if options.full else self.plan.images]
         self.images, self.labels, self.accuracy = images[chosen], labels[chosen], f"{right.mean():.1%}"
 
@@ -94,7 +94,7 @@ class Subject:
         architecture, epochs = (self.name, FULL_EPOCHS) if options.full else (self.plan.architecture, 1)
         rate = 3e-4 if architecture.startswith("mlp") else 2e-3
         out = self.folder / "model"
-        return train(
+        return ja.train(
             jax.random.key(0),
             architecture,
             *sample,

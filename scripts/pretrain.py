@@ -16,12 +16,13 @@ import numpy as np
 import typer
 
 from jaxattack import load_data, load_model
+from jaxattack.core.batching import map_batches
 from jaxattack.data import Dataset, open_data
 from jaxattack.data.downloads import CIFAR10_NAMES, DIGIT_NAMES
 from jaxattack.models.catalogue import IMAGENET, IMAGENET_REPOSITORY, find_card
 from jaxattack.training import trainer as training
-from jaxattack.training.accuracy import accuracy, in_batches
-from scripts.benchmarks.harness import SHARED
+from jaxattack.training.accuracy import accuracy
+from scripts import SHARED
 
 RECIPES: dict[str, dict[str, Any]] = {
     "mnist-mlp": {
@@ -139,8 +140,8 @@ def difference_from_timm(images: np.ndarray) -> float:
     mean, deviation = (np.float32(theirs.pretrained_cfg[key]) for key in ("mean", "std"))
     with torch.inference_mode():
         inputs = ((images - mean) / deviation).transpose(0, 3, 1, 2)
-        expected = in_batches(lambda batch: theirs(torch.from_numpy(batch)).numpy(), inputs)
-    return float(np.abs(in_batches(load_model(IMAGENET), images) - expected).max())
+        expected = map_batches(lambda batch: theirs(torch.from_numpy(batch)).numpy(), inputs)
+    return float(np.abs(map_batches(load_model(IMAGENET), images, pad=True) - expected).max())
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
-"""The images on which the robustness papers' experiments run."""
-
-import math
-from pathlib import Path
+"""The images and networks on which the robustness experiments and benchmarks run."""
 
 import numpy as np
 
 import jaxattack as ja
+from jaxattack.core.batching import map_batches
+from scripts import SHARED
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+CIFAR = SHARED / "data/cifar10_test.npz"
+RESNET = SHARED / "models/cifar10_resnet20.onnx"
 
 
 def load_split(folder, name, split, limit):
@@ -17,6 +17,11 @@ def load_split(folder, name, split, limit):
     return ja.load_data(source, limit=limit, **({"split": split} if source == name else {}))
 
 
-def rightly_classified(model, images, labels):
-    batches = np.array_split(images, math.ceil(len(images) / 100))
-    return np.concatenate([model(batch).argmax(1) for batch in batches]) == labels
+def is_right(model, images, labels):
+    return map_batches(model, images, 100).argmax(1) == labels
+
+
+def rightly_classified(model, images, labels, count):
+    """The first `count` images that the model classifies as labelled, and their labels."""
+    chosen = np.flatnonzero(is_right(model, images, labels))[:count]
+    return images[chosen], labels[chosen]

@@ -17,12 +17,23 @@ from jax import Array, lax
 from jaxattack.core import winograd
 
 Pair = tuple[int, int]
-FEW_INPUTS, FEW_OUTPUTS = 16, 6  # channels, up to which blocks pay
-BLOCK = 8  # pixels
+FEW_INPUTS, FEW_OUTPUTS = (
+    16,
+    6,
+)  # channels, up to which `_by_blocks` saves more than its zeros cost
+BLOCK = 8  # pixels: the floats in an AVX2 register
 
 
 class Geometry(NamedTuple):
-    """The arguments of `lax.conv_general_dilated`, for rows and columns."""
+    """Where a convolution's window goes: the arguments of `lax.conv_general_dilated`, for (rows, columns).
+
+    Attributes:
+        strides: pixels between neighbouring windows.
+        padding: zeros ((above, below), (left, right)).
+        input_dilation: spacing of the input's pixels, as in a transposed convolution.
+        kernel_dilation: spacing of the kernel's taps.
+        groups: independent groups of channels.
+    """
 
     strides: Pair = (1, 1)
     padding: tuple[Pair, Pair] = ((0, 0), (0, 0))
@@ -33,7 +44,20 @@ class Geometry(NamedTuple):
 
 @jax.jit(static_argnums=2)
 def convolve(images: Array, kernel: Array, geometry: Geometry) -> Array:
-    """Correlate (N, H, W, C) images with a (rows, columns, C / groups, outputs) kernel."""
+    """A two-dimensional convolution layer that avoids XLA's slow cases on CPU.
+
+    Args:
+        images: (N, H, W, C).
+        kernel: (rows, columns, C / groups, outputs). It is not flipped.
+        geometry: strides, padding, dilations and groups. A new one compiles again.
+
+    Returns:
+        Feature maps (N, H', W', outputs).
+
+    >>> import jax.numpy as jnp, jaxattack as ja
+    >>> ja.convolve(jnp.ones((1, 8, 8, 3)), jnp.ones((3, 3, 3, 16)), ja.Geometry(strides=(2, 2))).shape
+    (1, 3, 3, 16)
+    """
     return _convolve(images, kernel, geometry)
 
 
@@ -97,7 +121,7 @@ def _direct(images: Array, kernel: Array, geometry: Geometry) -> Array:
     return lax.conv_general_dilated(images, kernel, *geometry[:4], ("NHWC", "HWIO", "NHWC"), geometry.groups)
 
 
-def shifted(maps: Array, window: tuple[int, ...], geometry: Geometry, filler: float = 0.0) -> list[Array]:
+def window_taps(maps: Array, window: tuple[int, ...], geometry: Geometry, filler: float = 0.0) -> list[Array]:
     """For each place in the window, row by row, the pixels that it meets: each (N, H', W', C)."""
     margins = [(*margin, dilation - 1) for margin, dilation in zip(geometry.padding, geometry.input_dilation)]
     # Without the barrier XLA would work out the padding again for each place.
@@ -119,7 +143,7 @@ def shifted(maps: Array, window: tuple[int, ...], geometry: Geometry, filler: fl
 
 def _depthwise(images: Array, kernel: Array, geometry: Geometry) -> Array:
     taps = kernel.reshape(-1, 1, 1, 1, kernel.shape[3])
-    return functools.reduce(jnp.add, map(jnp.multiply, shifted(images, kernel.shape[:2], geometry), taps))
+    return functools.reduce(jnp.add, map(jnp.multiply, window_taps(images, kernel.shape[:2], geometry), taps))
 
 
 def _by_blocks(images: Array, kernel: Array, geometry: Geometry) -> Array:

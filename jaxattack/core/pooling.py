@@ -8,16 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxattack.core.convolution import Geometry, Pair, shifted
+from jaxattack.core.convolution import Geometry, Pair, window_taps
 
 
 def max_pool(maps: Array, window: Pair, geometry: Geometry) -> Array:
+    """The largest value in each window of (rows, columns) pixels: (N, H', W', C). Padding never wins."""
     if geometry == Geometry(strides=window):
         return _tiles(maps, window).max((2, 4))
     return _sliding_max(maps, window, geometry)
 
 
 def sum_pool(maps: Array, window: Pair, geometry: Geometry) -> Array:
+    """The sum of each window of (rows, columns) pixels: (N, H', W', C)."""
     if geometry == Geometry(strides=window):
         return _tiles(maps, window).sum((2, 4))
     return _reduce_window(maps, 0.0, lax.add, window, geometry)
@@ -46,7 +48,7 @@ def _sliding_max(maps: Array, window: Pair, geometry: Geometry) -> Array:
 @_sliding_max.defjvp
 def _(window: Pair, geometry: Geometry, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     def by_comparison(maps: Array) -> Array:
-        places = shifted(maps, window, geometry, -np.inf)
+        places = window_taps(maps, window, geometry, -np.inf)
         return functools.reduce(lambda best, other: jnp.where(other > best, other, best), places)
 
     return jax.jvp(by_comparison, primals, tangents)

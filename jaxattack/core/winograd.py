@@ -10,7 +10,7 @@ TILE = 4
 # Interpolation points. With these, float32 loses about a digit less than with the usual 0, ±1, ±2.
 POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)
 FEWEST_CHANNELS = 256  # below this, or with fewer tiles, the transforms cost more than they save
-FEWEST_TILES = 48
+FEWEST_TILES = 48  # which share the transform of the kernel
 
 
 def pays(images: Array, kernel: Array) -> bool:

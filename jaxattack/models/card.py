@@ -58,6 +58,8 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
 
 
 class Card(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """The content of `card.json`."""
+
     format: Literal[1] = 1
     architecture: str
     input_shape: tuple[PositiveInt, PositiveInt, PositiveInt]

@@ -21,11 +21,22 @@ PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".joblib")
 
 
 def load_model(source: StrPath, **onnx_options: Any) -> "Model | BlackBox":
-    """Open a bundled name, a folder from `jaxattack train`, an `.onnx` file, or "module:function".
+    """Open a classifier. No pickle is ever loaded.
 
-    The function takes no arguments and returns a `Model` or a `BlackBox`; or it takes NumPy images and
-    returns scores, and becomes a `BlackBox`. `onnx_options` are those of
-    `jaxattack.models.onnx.load_onnx`: layout, input_range, mean, deviation, output and black_box.
+    Args:
+        source: a bundled name, a folder from `train`, an `.onnx` file, or "module:name". That name is a
+            `Model` or `BlackBox`, a function without arguments that returns one, or a function from NumPy
+            images to scores.
+        **onnx_options: what an ONNX file does not say of itself: `layout` ("nchw" or "nhwc"), `input_range`
+            (1 or 255), `mean` and `deviation` (of pixels in [0, 1]), `output` (the scores' name) and
+            `black_box` (whether to run it in onnxruntime).
+
+    Returns:
+        A `Model`, or a `BlackBox` if only scores can be had. Either takes (N, H, W, C) pixels in [0, 1].
+
+    >>> import jaxattack as ja
+    >>> ja.load_model("mnist-mlp").input_shape
+    (28, 28, 1)
     """
     source = os.fspath(source)
     kind = kind_of(source)

@@ -13,7 +13,8 @@ from jaxattack.core.pooling import max_pool, sum_pool
 from jaxattack.models.card import Card, parse_architecture
 
 VGG_BLOCKS = ((2, 1), (2, 2), (3, 4), (3, 8), (3, 8))  # convolutions, and channels in units of the width
-LARGE_LAYER = 2**26  # weights
+LARGE_LAYER = 2**26  # weights, from which a dense layer is kept from fusing: only the first of VGG16's head
+STRIDED_CNN7_FROM = 56  # pixels: the crop of Xu et al.'s Tiny ImageNet version, whose last layer has stride 2
 VGG_DENSE_HEAD_FROM = 224  # pixels; smaller images get an average and one linear layer instead
 
 
@@ -36,26 +37,26 @@ class Conv(nn.Module):
         return convolve(maps.astype(dtype), kernel.astype(dtype), geometry) + bias.reshape(1, 1, 1, -1)
 
 
-def _halving(maps: Array) -> tuple[Pair, Geometry]:
+def _pool_2x2(maps: Array) -> tuple[Pair, Geometry]:
     """Disjoint 2 × 2 windows; a side that is down to one pixel stays."""
     window = min(maps.shape[1], 2), min(maps.shape[2], 2)
     return window, Geometry(strides=window)
 
 
-def _normalised_relu(maps: Array, training: bool) -> Array:
+def _batch_norm_relu(maps: Array, training: bool) -> Array:
     return nn.relu(nn.BatchNorm(use_running_average=not training, momentum=0.9)(maps))
 
 
-class Pixels(nn.Module):
+class NoFeatures(nn.Module):
     """An MLP has no features but its input."""
-
-    width: int
 
     def __call__(self, maps: Array, training: bool) -> Array:
         return maps
 
 
 class VGG16(nn.Module):
+    """The 13 convolutions of Simonyan and Zisserman, 2015; with `average`, then a global average."""
+
     width: int
     average: bool = False
 
@@ -65,35 +66,41 @@ class VGG16(nn.Module):
             for layer in range(1, layers + 1):
                 maps = Conv(self.width * factor, name=f"conv{block}_{layer}")(maps)
                 # ReLU and max-pooling commute; pooling first leaves a quarter of the ReLUs.
-                maps = nn.relu(max_pool(maps, *_halving(maps)) if layer == layers else maps)
+                maps = nn.relu(max_pool(maps, *_pool_2x2(maps)) if layer == layers else maps)
         return maps.mean((1, 2)) if self.average else maps
 
 
 class CNN7(nn.Module):
+    """The five convolutions of the seven-layer network that certified training commonly uses."""
+
     width: int
 
     @nn.compact
     def __call__(self, maps: Array, training: bool) -> Array:
-        last_stride = 2 if min(maps.shape[1:3]) >= 56 else 1  # as in the Tiny ImageNet version
+        last_stride = 2 if min(maps.shape[1:3]) >= STRIDED_CNN7_FROM else 1
         for factor, stride in ((1, 1), (1, 1), (2, 2), (2, 1), (2, last_stride)):
-            maps = _normalised_relu(Conv(self.width * factor, stride=stride)(maps), training)
+            maps = _batch_norm_relu(Conv(self.width * factor, stride=stride)(maps), training)
         return maps
 
 
 class WideResNet(nn.Module):
+    """Three pre-activation residual blocks (Zagoruyko and Komodakis, 2016)."""
+
     width: int
 
     @nn.compact
     def __call__(self, maps: Array, training: bool) -> Array:
         maps = Conv(16)(maps)
         for factor, stride in ((1, 1), (2, 2), (4, 2)):
-            inner = nn.relu(Conv(self.width * factor)(_normalised_relu(maps, training)))
+            inner = nn.relu(Conv(self.width * factor)(_batch_norm_relu(maps, training)))
             inner = Conv(self.width * factor, stride=stride)(inner)
             maps = inner + Conv(self.width * factor, 1, stride)(maps)
         return nn.relu(maps).mean((1, 2))
 
 
 class ResNeXt(nn.Module):
+    """Three bottleneck blocks of cardinality 2 (Xie et al., 2017)."""
+
     width: int
 
     @nn.compact
@@ -101,13 +108,15 @@ class ResNeXt(nn.Module):
         maps = nn.relu(Conv(16)(maps))
         for factor, stride in ((1, 1), (2, 2), (4, 2)):
             channels = 2 * self.width * factor
-            inner = _normalised_relu(Conv(channels, 1)(maps), training)
+            inner = _batch_norm_relu(Conv(channels, 1)(maps), training)
             inner = nn.relu(Conv(channels, stride=stride, groups=2)(inner))
             maps = nn.relu(Conv(2 * channels, 1)(inner) + Conv(2 * channels, 1, stride)(maps))
         return maps
 
 
 class DenseNet(nn.Module):
+    """Dense blocks of 2, 4 and 4 bottleneck layers (Huang et al., 2017)."""
+
     width: int  # the growth rate
 
     @nn.compact
@@ -115,12 +124,12 @@ class DenseNet(nn.Module):
         maps = Conv(2 * self.width)(maps)
         for block, layers in enumerate((2, 4, 4)):
             if block:
-                maps = Conv(maps.shape[-1] // 2, 1)(_normalised_relu(maps, training))
-                maps = sum_pool(maps, *_halving(maps)) / 4
+                maps = Conv(maps.shape[-1] // 2, 1)(_batch_norm_relu(maps, training))
+                maps = sum_pool(maps, *_pool_2x2(maps)) / 4
             for _ in range(layers):
-                inner = Conv(4 * self.width, 1)(_normalised_relu(maps, training))
-                maps = jnp.concatenate([Conv(self.width)(_normalised_relu(inner, training)), maps], -1)
-        return _normalised_relu(maps, training)
+                inner = Conv(4 * self.width, 1)(_batch_norm_relu(maps, training))
+                maps = jnp.concatenate([Conv(self.width)(_batch_norm_relu(inner, training)), maps], -1)
+        return _batch_norm_relu(maps, training)
 
 
 class Head(nn.Module):
@@ -143,7 +152,7 @@ class Head(nn.Module):
         return nn.Dense(self.classes, kernel_init=small, name="logits")(values)
 
 
-class Classifier(nn.Module):
+class FlaxClassifier(nn.Module):
     """Normalisation, features and a head. Equal cards give equal, hashable modules."""
 
     features: nn.Module
@@ -162,13 +171,13 @@ class Classifier(nn.Module):
         return self.decide(self.extract(images, training), training)
 
 
-def build_network(card: Card) -> Classifier:
+def build_network(card: Card) -> FlaxClassifier:
     """The Flax module that a card describes."""
     family, depth, width = parse_architecture(card.architecture)
     features: nn.Module
     hidden: tuple[int, ...]
     if family == "mlp":
-        features, hidden = Pixels(width), (width,) * (depth - 1)
+        features, hidden = NoFeatures(), (width,) * (depth - 1)
     elif family == "vgg16":
         small = min(card.input_shape[:2]) < VGG_DENSE_HEAD_FROM
         features, hidden = VGG16(width, average=small), () if small else (64 * width,) * 2
@@ -176,4 +185,4 @@ def build_network(card: Card) -> Classifier:
         families = {"cnn7": CNN7, "wide-resnet": WideResNet, "resnext": ResNeXt, "densenet": DenseNet}
         features, hidden = families[family](width), (512,)
     dropout = card.recipe.dropout if card.recipe else 0.0
-    return Classifier(features, Head(hidden, card.classes, dropout), card.mean, card.deviation)
+    return FlaxClassifier(features, Head(hidden, card.classes, dropout), card.mean, card.deviation)

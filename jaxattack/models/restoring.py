@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxattack.core.model import Model
 from jaxattack.models.card import Card
-from jaxattack.models.networks import Classifier, build_network
+from jaxattack.models.networks import FlaxClassifier, build_network
 from jaxattack.models.storage import Weights
 from jaxsweep.errors import InputError
 
@@ -20,13 +20,14 @@ from jaxsweep.errors import InputError
 class Inference:
     """A network's `apply`. Unlike the bound method it is equal between loads, so they share compiled code."""
 
-    network: Classifier
+    network: FlaxClassifier
 
     def __call__(self, variables: Any, images: Array) -> Any:
         return self.network.apply(variables, images)
 
 
 def restore(card: Card, weights: Weights, name: str) -> Model:
+    """The card's network with these weights, whose names and shapes are checked."""
     network = build_network(card)
     wanted = weight_shapes(network, card.input_shape)
     for weight, shape in wanted.items():
@@ -39,6 +40,6 @@ def restore(card: Card, weights: Weights, name: str) -> Model:
 
 
 @functools.cache
-def weight_shapes(network: Classifier, input_shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+def weight_shapes(network: FlaxClassifier, input_shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
     variables = jax.eval_shape(lambda: network.init(jax.random.key(0), jnp.zeros((1, *input_shape))))
     return {name: leaf.shape for name, leaf in flatten_dict(variables, sep="/").items()}

@@ -11,21 +11,23 @@ from jax import Array, lax
 
 from jaxattack.core.inputs import as_pixels
 from jaxattack.models.card import Recipe
-from jaxattack.models.networks import Classifier
+from jaxattack.models.networks import FlaxClassifier
 from jaxsweep.pytree import PyTree
 
 FEATURES = "params/features/"
 WARM_UP = 0.1  # share of the steps
 
 
-class State(PyTree):
+class TrainState(PyTree):
+    """All that changes from step to step, and so all that a checkpoint holds."""
+
     learned: dict[str, Array]
     statistics: dict[str, Array]  # of batch normalisation
     optimizer: Any
 
 
-def start_state(learned: dict[str, Array], statistics: dict[str, Array], recipe: Recipe) -> State:
-    return State(learned, statistics, _optimizer(recipe).init(learned))
+def start_state(learned: dict[str, Array], statistics: dict[str, Array], recipe: Recipe) -> TrainState:
+    return TrainState(learned, statistics, _optimizer(recipe).init(learned))
 
 
 def learns_features(learned: dict[str, Any]) -> bool:
@@ -34,26 +36,23 @@ def learns_features(learned: dict[str, Any]) -> bool:
 
 def _optimizer(recipe: Recipe) -> optax.GradientTransformation:
     """AdamW at rate 1; `step` scales its updates, so that the length of a run is not compiled in."""
-    return optax.adamw(
-        1.0,
-        weight_decay=recipe.weight_decay,
-        mask=lambda tree: jax.tree.map(lambda leaf: leaf.ndim > 1, tree),
-    )
+    only_kernels = functools.partial(jax.tree.map, lambda leaf: leaf.ndim > 1)
+    return optax.adamw(1.0, weight_decay=recipe.weight_decay, mask=only_kernels)
 
 
 @functools.partial(jax.jit, static_argnames=("network", "recipe", "extracted"), donate_argnames="state")
 def step(
     key: Array,
-    state: State,
+    state: TrainState,
     frozen: dict[str, Array],
     inputs: Array,
     labels: Array,
     progress: Array | float,
     *,
-    network: Classifier,
+    network: FlaxClassifier,
     recipe: Recipe,
     extracted: bool,
-) -> tuple[State, Array]:
+) -> tuple[TrainState, Array]:
     """Learn from one batch of images, or of `extracted` features, `progress` (0 to 1) into the run.
 
     Returns the new state and the batch's loss.
@@ -62,7 +61,7 @@ def step(
     if not extracted:
         inputs = augment(augment_key, as_pixels(inputs), recipe.shift, recipe.flip)
 
-    def forward(bound: Classifier) -> Array:
+    def forward(bound: FlaxClassifier) -> Array:
         # Frozen features keep their batch statistics too.
         features = inputs if extracted else bound.extract(inputs, training=learns_features(state.learned))
         return bound.decide(features, training=True)
@@ -82,7 +81,7 @@ def step(
         name: weights + rate * (recipe.head_rate_factor if "/logits/" in name else 1) * updates[name]
         for name, weights in state.learned.items()
     }
-    return State(learned, statistics, optimizer), value
+    return TrainState(learned, statistics, optimizer), value
 
 
 def augment(key: Array, images: Array, shift: int, flip: bool) -> Array:

@@ -15,20 +15,22 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
+from jaxattack.core.batching import map_batches
 from jaxattack.core.inputs import as_images, as_labels
 from jaxattack.core.model import Model
 from jaxattack.models import catalogue, storage
 from jaxattack.models.card import CARD_FILE, WEIGHTS_FILE, Card, Recipe, parse_architecture, read_card
-from jaxattack.models.networks import Classifier, build_network
+from jaxattack.models.networks import FlaxClassifier, build_network
 from jaxattack.models.restoring import restore
 from jaxattack.training import stepping
-from jaxattack.training.accuracy import accuracy, in_batches
+from jaxattack.training.accuracy import accuracy
 from jaxattack.training.checkpoints import CHECKPOINT_FILE, resume, save_checkpoint
 from jaxsweep.errors import InputError
 from jaxsweep.files import StrPath, write_json
 from jaxsweep.ui.terminal import progress_bar
 
-MOST_CLASSES = 100_000
+MOST_CLASSES = 100_000  # a larger label is an identifier, and would make the last layer huge
+LEAST_VARIANCE = 1e-4  # of a channel, so that a constant one is not divided by 0
 
 
 def train(
@@ -47,15 +49,38 @@ def train(
     progress: bool = False,
     **settings: Any,
 ) -> Model:
-    """Train `architecture`, such as "mlp-3x1024", "vgg16" or "cnn7", with the `settings` of a `Recipe`.
+    """Train a classifier with AdamW, a linear warm-up and a cosine decay.
 
-    With `out`, that folder gets checkpoints, and then the weights and a card with the accuracy on
-    `test` = (images, labels). The same call again resumes the run, or loads the finished model.
+    Args:
+        key: decides the initial weights, the order of the images and the augmentation.
+        architecture: "mlp-DEPTHxWIDTH", "vgg16", "cnn7", "wide-resnet", "resnext" or "densenet".
+            "NAME-WIDTH", such as "vgg16-16", sets the width.
+        images: (N, H, W, C), as floats in [0, 1] or as uint8.
+        labels: (N,) class indices.
+        test: (images, labels) on which the card's accuracy is measured.
+        out: a folder for checkpoints, and then for the weights and their card. The same call again
+            resumes the run, or loads the finished model.
+        int8: store the kernels in 8 bits. The returned model has the weights as stored.
+        class_names: one name a class.
+        data, notes: free text for the card.
+        checkpoint_seconds: the time between checkpoints.
+        progress: show progress on standard error.
+        **settings: the fields of `Recipe`: epochs, batch_size, learning_rate, head_rate_factor,
+            weight_decay, label_smoothing, dropout, shift, flip, start and freeze.
+
+    Returns:
+        The trained `Model`, which normalises its own input.
+
+    >>> import jax, jaxattack as ja
+    >>> images, labels = ja.load_data("digits")
+    >>> model = ja.train(jax.random.key(0), "mlp-2x32", images, labels, epochs=20, batch_size=32)
+    >>> bool((model(images).argmax(1) == labels).mean() > 0.8)
+    True
     """
     parse_architecture(architecture)
     recipe = Recipe.checked(**settings)
     labels = as_labels(labels, len(images), len(class_names) if class_names else MOST_CLASSES)
-    card = _first_card(key, architecture, recipe, images, labels, class_names, int8)
+    card = _initial_card(key, architecture, recipe, images, labels, class_names, int8)
     card = card.model_copy(update={"data": data, "notes": notes})
     if test is not None:  # a mistake here must not wait for the end of the run
         as_images(test[0][:1], card.input_shape)
@@ -81,7 +106,7 @@ def train(
     return model
 
 
-def _first_card(
+def _initial_card(
     key: Array,
     architecture: str,
     recipe: Recipe,
@@ -91,7 +116,7 @@ def _first_card(
     int8: bool,
 ) -> Card:
     """What is known before the run, with a digest of all that decides its result."""
-    mean, deviation, digest = _survey(images)
+    mean, deviation, digest = _pixel_statistics(images)
     if recipe.start:
         start = catalogue.find_card(recipe.start)
         if len(start.mean) != len(mean):
@@ -125,7 +150,7 @@ def _key_words(key: Array) -> np.ndarray:
     return np.asarray(jax.random.key_data(key))
 
 
-def _survey(images: Any) -> tuple[tuple[float, ...], tuple[float, ...], bytes]:
+def _pixel_statistics(images: Any) -> tuple[tuple[float, ...], tuple[float, ...], bytes]:
     """Check every image. Returns each channel's mean and deviation, and a digest of the pixels."""
     if not len(images):
         raise InputError("there are no images to train on")
@@ -137,17 +162,17 @@ def _survey(images: Any) -> tuple[tuple[float, ...], tuple[float, ...], bytes]:
         planes = np.ascontiguousarray(np.moveaxis(pixels, -1, 1))
         return np.stack([planes.mean((2, 3)), np.square(planes).mean((2, 3))], 1)
 
-    mean, square = in_batches(moments, images, pad=False).mean(0, np.float64)
-    deviation = np.sqrt(np.maximum(square - mean**2, 1e-4))
+    mean, square = map_batches(moments, images).mean(0, np.float64)
+    deviation = np.sqrt(np.maximum(square - mean**2, LEAST_VARIANCE))
     return tuple(mean.round(4).tolist()), tuple(deviation.round(4).tolist()), digest.digest()
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _initialise(key: Array, network: Classifier, input_shape: tuple[int, ...]) -> dict[str, Array]:
+def _initialise(key: Array, network: FlaxClassifier, input_shape: tuple[int, ...]) -> dict[str, Array]:
     return flatten_dict(network.init(key, jnp.zeros((1, *input_shape), jnp.float32)), sep="/")
 
 
-def _first_weights(key: Array, card: Card, recipe: Recipe) -> tuple[dict[str, Array], ...]:
+def _initial_weights(key: Array, card: Card, recipe: Recipe) -> tuple[dict[str, Array], ...]:
     """The weights to learn, the frozen ones, and the statistics of batch normalisation."""
     weights = _initialise(key, build_network(card), card.input_shape)
     copied = {}
@@ -186,7 +211,7 @@ def _fit(
     """The learned and the frozen weights. A step's batch and draws depend only on the key and its number."""
     recipe, network = card.recipe or Recipe(), build_network(card)
     weights_key, order_key, step_key = jax.random.split(key, 3)
-    learned, frozen, statistics = _first_weights(weights_key, card, recipe)
+    learned, frozen, statistics = _initial_weights(weights_key, card, recipe)
     done, state = resume(folder, card.run, stepping.start_state(learned, statistics, recipe))
     size = min(recipe.batch_size, len(labels))
     per_epoch = len(labels) // size
@@ -197,8 +222,13 @@ def _fit(
     # Frozen features of unchanged images are the same in every epoch.
     extracted = bool(frozen) and not (recipe.shift or recipe.flip or stepping.learns_features(learned))
     if extracted:
-        extract = functools.partial(_extract, network, unflatten_dict(frozen | state.statistics, sep="/"))
-        images = in_batches(lambda batch: extract(as_images(batch)), images, "Features" if progress else "")
+        variables = unflatten_dict(frozen | state.statistics, sep="/")
+        images = map_batches(
+            lambda batch: _extract(network, variables, as_images(batch)),
+            images,
+            pad=True,
+            progress="Features" if progress else "",
+        )
     step = functools.partial(stepping.step, network=network, recipe=recipe, extracted=extracted)
 
     saved, losses, order = time.monotonic(), [], None
@@ -228,5 +258,5 @@ def _fit(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _extract(network: Classifier, variables: Any, images: Array) -> Any:
+def _extract(network: FlaxClassifier, variables: Any, images: Array) -> Any:
     return network.apply(variables, images, method="extract")

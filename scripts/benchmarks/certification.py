@@ -16,8 +16,8 @@ import numpy as np
 
 import jaxattack as ja
 from jaxattack.bounds.search import TOLERANCE
-from jaxattack.training.trainer import train
 from scripts.benchmarks.harness import SHARED, Row, command, timed
+from scripts.samples import rightly_classified
 
 RESNET_2B = SHARED / "verification/onnx/resnet_2b.onnx"
 MEAN, DEVIATION = (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)
@@ -28,28 +28,14 @@ def resnet_2b() -> Any:
     return ja.load_model(RESNET_2B, mean=MEAN, deviation=DEVIATION)
 
 
-def rightly_classified(model: Any, data: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
-    images, labels = ja.load_data(data, limit=4 * count)
-    kept = np.flatnonzero(np.asarray(model(images)).argmax(1) == labels)[:count]
-    return images[kept], labels[kept]
+def sample(model: Any, data: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+    return rightly_classified(model, *ja.load_data(data, limit=4 * count), count)
 
 
 def torch_mlp(model: Any) -> Any:
-    """The bundled MLP, with its normalisation folded into the first layer."""
-    import torch
+    from scripts.benchmarks.torch_twins import twin
 
-    from jaxattack.models.catalogue import find_card
-
-    card, layers = find_card("mnist-mlp"), [torch.nn.Flatten()]
-    (mean,), (deviation,) = card.mean, card.deviation
-    for name in ("dense1", "dense2", "logits"):
-        kernel, bias = (np.array(model.params["params"]["head"][name][part]) for part in ("kernel", "bias"))
-        if name == "dense1":
-            kernel, bias = kernel / deviation, bias - kernel.sum(0) * mean / deviation
-        layer = torch.nn.Linear(*kernel.shape)
-        layer.weight.data, layer.bias.data = torch.tensor(kernel.T.copy()), torch.tensor(bias)
-        layers += [layer, torch.nn.ReLU()]
-    return torch.nn.Sequential(*layers[:-1])
+    return twin(model.name)
 
 
 def torch_resnet_2b(_: Any) -> Any:
@@ -61,7 +47,7 @@ def torch_resnet_2b(_: Any) -> Any:
     arrays[graph.node[0].input[1]] /= torch.tensor(DEVIATION).reshape(1, 3, 1, 1)
 
     class Network(torch.nn.Module):
-        mean = np.float32(MEAN)  # taken from the images beforehand
+        offset = np.float32(MEAN)  # taken from the images beforehand
 
         def __init__(self) -> None:
             super().__init__()
@@ -95,7 +81,7 @@ def peer_bounds(network: Any, shape: tuple[int, ...], norm: float) -> Callable[.
 
     @torch.no_grad()
     def bounds(image: np.ndarray, epsilon: float, rows: np.ndarray | None = None) -> Any:
-        centred = (image - getattr(network, "mean", 0)).transpose(2, 0, 1)[None]
+        centred = (image - getattr(network, "offset", 0)).transpose(2, 0, 1)[None]
         point = BoundedTensor(torch.tensor(centred).contiguous(), PerturbationLpNorm(epsilon, norm))
         matrix = None if rows is None else torch.tensor(rows[None])
         return bounded.compute_bounds((point,), C=matrix, method="CROWN", bound_upper=rows is None)
@@ -123,7 +109,7 @@ def peer_radius(bounds: Callable[..., Any], image: np.ndarray, label: int, typic
 def _radii(
     work: str, model: Any, data: Any, count: int, norm: float, twin: Callable[[Any], Any]
 ) -> Iterator[Row]:
-    images, labels = rightly_classified(model, data, count)
+    images, labels = sample(model, data, count)
     work = f"{work}, {count} certified radii"
     first, warm, certificate = timed(lambda: ja.certify(model, images, labels, norm).radius)
     yield Row(work, "certify", first, warm, f"mean radius {certificate.mean():.4g}")
@@ -142,7 +128,7 @@ def _radii(
 def case_certify_mlp() -> Iterator[Row]:
     model = ja.load_model("mnist-mlp")
     yield from _radii("mnist-mlp, L2", model, "digits", 16, 2, torch_mlp)
-    images, labels = rightly_classified(model, "digits", 4)
+    images, labels = sample(model, "digits", 4)
     first, warm, radius = timed(lambda: ja.certify(model, images, labels, method="tight").radius, 1)
     yield Row("mnist-mlp, L2, 4 tight radii", "certify", first, warm, f"mean radius {radius.mean():.4g}")
 
@@ -162,7 +148,7 @@ def _one_radius(name: str, model: Any, images: np.ndarray) -> Iterator[Row]:
 def case_certify_cnn7() -> Iterator[Row]:
     images, labels = ja.load_data(SHARED / "data/cifar10_test.npz", limit=512)
     return _one_radius(
-        "CNN-7 after 4 steps", train(jax.random.key(0), "cnn7", images, labels, epochs=1), images
+        "CNN-7 after 4 steps", ja.train(jax.random.key(0), "cnn7", images, labels, epochs=1), images
     )
 
 
@@ -195,7 +181,7 @@ def compare_bounds() -> None:
 
 def compare_radii() -> None:
     model = ja.load_model("mnist-mlp")
-    images, labels = rightly_classified(model, "digits", 64)
+    images, labels = sample(model, "digits", 64)
     for name, options in {"plain CROWN": {"box": False}, "default": {}, "tight": {"method": "tight"}}.items():
         radius = ja.certify(model, images, labels, **options).radius
         print(f"mnist-mlp, {len(images)} digits, {name}: mean L2 radius {radius.mean():.4f}", flush=True)

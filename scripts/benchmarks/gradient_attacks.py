@@ -11,10 +11,9 @@ import numpy as np
 import jaxattack as ja
 from jaxattack.core.inputs import as_images
 from jaxattack.core.norms import Norm
-from scripts.benchmarks.harness import SHARED, Row, command, timed
+from scripts.benchmarks.harness import Row, command, timed
+from scripts.samples import CIFAR, RESNET, rightly_classified
 
-RESNET = SHARED / "models" / "cifar10_resnet20.onnx"
-CIFAR = SHARED / "data" / "cifar10_test.npz"
 STEPS = 50
 NEVER = 1e9  # a confidence that no image reaches, so that every one takes all its steps
 
@@ -31,16 +30,13 @@ class Bench:
         self.model, self.twin = ja.load_model(source), twin(source)
         self.foolbox = foolbox.PyTorchModel(self.twin, bounds=(0, 1))
         images, labels = (array[: 3 * count] for array in ja.load_data(data))
-        images = as_images(images)
-        scores = np.asarray(self.model(images))
-        right = np.flatnonzero(scores.argmax(1) == labels)[:count]
-        self.images, self.labels = images[right], labels[right]
+        self.images, self.labels = rightly_classified(self.model, as_images(images), labels, count)
         self.tensors = (
             torch.tensor(self.images.transpose(0, 3, 1, 2).copy()),
             torch.tensor(self.labels).long(),
         )
-        np.testing.assert_allclose(self.twin(self.tensors[0]), scores[right], atol=1e-3)
-        self.name = f"{len(right)} images, {getattr(source, 'stem', source)}"
+        np.testing.assert_allclose(self.twin(self.tensors[0]), self.model(self.images), atol=1e-3)
+        self.name = f"{len(self.images)} images, {getattr(source, 'stem', source)}"
         torch.manual_seed(0)
 
     def ours(self, method):

@@ -7,12 +7,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 
-SHARED = Path(__file__).resolve().parents[3] / "shared"
+from scripts import SHARED as SHARED
+
 LEAST_SECONDS = 1.5
 _COMMANDS_CACHE = tempfile.TemporaryDirectory()
 

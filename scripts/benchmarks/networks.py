@@ -13,7 +13,6 @@ import jaxattack as ja
 from jaxattack.models.card import Card
 from jaxattack.models.networks import VGG_BLOCKS, build_network
 from jaxattack.models.restoring import restore, weight_shapes
-from jaxattack.training.trainer import train
 from scripts.benchmarks.harness import SHARED, Row, command, timed
 
 forward = jax.jit(lambda model, images: model.logits(images))
@@ -113,7 +112,7 @@ def case_training() -> Iterator[Row]:
     )
 
     def ours() -> Any:
-        return train(jax.random.key(0), "mlp-3x1024", images, labels, epochs=1)
+        return ja.train(jax.random.key(0), "mlp-3x1024", images, labels, epochs=1)
 
     def theirs() -> Any:
         torch.manual_seed(0)

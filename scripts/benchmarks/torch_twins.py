@@ -8,34 +8,24 @@ from torch import nn
 from torch.nn import functional
 
 from jaxattack.models.catalogue import find_card, find_weights
-from scripts.benchmarks.harness import SHARED
-
-RESNET = SHARED / "models" / "cifar10_resnet20.onnx"
+from scripts.samples import RESNET
 
 
-class MLP(nn.Module):
-    def __init__(self, name):
-        super().__init__()
-        card, weights = find_card(name), find_weights(name)
-        self.mean, self.deviation = (
-            torch.tensor(each).view(1, -1, 1, 1) for each in (card.mean, card.deviation)
-        )
-        hidden = sorted({key.rpartition("/")[0] for key in weights if "/dense" in key})
-        first = weights[f"{hidden[0]}/kernel"].reshape(*card.input_shape, -1)
-        weights[f"{hidden[0]}/kernel"] = first.transpose(2, 0, 1, 3).reshape(-1, first.shape[-1])
-        self.layers = nn.ModuleList()
-        for path in [*hidden, "params/head/logits"]:
-            layer = nn.Linear(*weights[f"{path}/kernel"].shape)
-            layer.load_state_dict(
-                {"weight": _tensor(weights[f"{path}/kernel"].T), "bias": _tensor(weights[f"{path}/bias"])}
-            )
-            self.layers.append(layer)
-
-    def forward(self, images):
-        values = ((images - self.mean) / self.deviation).flatten(1)
-        for layer in self.layers[:-1]:
-            values = layer(values).relu_()
-        return self.layers[-1](values)
+def mlp(name):
+    """A bundled MLP, with its normalisation folded into the first layer."""
+    card, weights = find_card(name), find_weights(name)
+    hidden = sorted({key.rpartition("/")[0] for key in weights if "/dense" in key})
+    layers = [nn.Flatten()]
+    for path in [*hidden, "params/head/logits"]:
+        kernel, bias = weights[f"{path}/kernel"], weights[f"{path}/bias"]
+        if path == hidden[0]:
+            kernel = kernel.reshape(*card.input_shape, -1) / np.float32(card.deviation)[:, None]
+            bias = bias - np.float32(card.mean) @ kernel.sum((0, 1))
+            kernel = kernel.transpose(2, 0, 1, 3).reshape(-1, len(bias))
+        layer = nn.Linear(*kernel.shape)
+        layer.load_state_dict({"weight": _tensor(kernel.T), "bias": _tensor(bias)})
+        layers += [layer, nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
 
 
 class ResNet20(nn.Module):
@@ -71,7 +61,7 @@ class ResNet20(nn.Module):
 
 
 def twin(source):
-    return (ResNet20() if source == RESNET else MLP(source)).eval().requires_grad_(False)
+    return (ResNet20() if source == RESNET else mlp(source)).eval().requires_grad_(False)
 
 
 def _tensor(array):

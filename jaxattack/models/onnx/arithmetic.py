@@ -37,13 +37,7 @@ ACTIVATIONS: dict[str, Callable[[Call, Any], Any]] = {
     "Mish": lambda call, x: jax.nn.mish(x),
     "Erf": lambda call, x: jax.lax.erf(x),
 }
-REDUCTIONS = {
-    "ReduceMean": "mean",
-    "ReduceSum": "sum",
-    "ReduceMax": "max",
-    "ReduceMin": "min",
-    "ReduceProd": "prod",
-}
+REDUCTIONS = {f"Reduce{name}": name.lower() for name in ("Mean", "Sum", "Max", "Min", "Prod")}
 
 
 def _aligned(*arrays: Any) -> list[Any]:

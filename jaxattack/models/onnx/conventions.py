@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxattack.models.onnx.reading import Graph, Node
+from jaxattack.core.inputs import CHANNELS
+from jaxattack.models.onnx.reading import OnnxGraph, OnnxNode
 from jaxsweep.errors import InputError
 
-CHANNELS = (1, 3, 4)
 TO_CHANNELS_FIRST = (0, 3, 1, 2)
 TO_CHANNELS_LAST = (0, 2, 3, 1)
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+# A graph's own normalisation is meant for 0-255 if it divides by more than 16, the geometric mean of the two
+# ranges, or if it subtracts a mean that pixels in [0, 1] can't come near.
+LARGEST_UNIT_DIVISOR, LARGEST_UNIT_MEAN = 16, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Conventions:
 
 
 def read_conventions(
-    graph: Graph,
+    graph: OnnxGraph,
     layout: str | None = None,
     input_range: float | None = None,
     mean: Any = None,
@@ -72,7 +75,7 @@ def read_conventions(
     if input_range not in (None, 1, 255):
         raise InputError(f"input_range must be 1 or 255, not {input_range!r}")
     normalised = mean is not None or deviation is not None
-    white = input_range or (1 if normalised else _white(graph))
+    white = input_range or (1 if normalised else _input_range(graph))
     try:
         mean, deviation = np.broadcast_arrays(
             np.ravel(0.0 if mean is None else mean).astype(float),
@@ -90,20 +93,18 @@ def read_conventions(
     return Conventions(layout, len(declared), declared[0], shape, scale, offset, white is None)
 
 
-def _first_steps(graph: Graph) -> Iterator[tuple[Node, int]]:
+def _preprocessing_nodes(graph: OnnxGraph) -> Iterator[tuple[OnnxNode, int]]:
     """The nodes that the images pass through before the graph forks, and which input they are."""
     value = graph.input
-    while (
-        len(users := [node for node in graph.nodes if value in node.inputs and node.operation != "Shape"])
-        == 1
-    ):
+    computing = [node for node in graph.nodes if node.operation != "Shape"]
+    while len(users := [node for node in computing if value in node.inputs]) == 1:
         yield users[0], users[0].inputs.index(value)
         value = users[0].outputs[0]
 
 
-def _layout(graph: Graph, declared: tuple[int | None, ...]) -> str:
+def _layout(graph: OnnxGraph, declared: tuple[int | None, ...]) -> str:
     axes: tuple[int, ...] = (0, 1, 2, 3)
-    for node, _ in _first_steps(graph):
+    for node, _ in _preprocessing_nodes(graph):
         if node.operation == "Conv" and axes in ((0, 1, 2, 3), TO_CHANNELS_FIRST):
             return "nchw" if axes[1] == 1 else "nhwc"
         if node.operation == "Transpose":
@@ -119,12 +120,12 @@ def _layout(graph: Graph, declared: tuple[int | None, ...]) -> str:
     return "nchw" if first else "nhwc"
 
 
-def _white(graph: Graph) -> int | None:
+def _input_range(graph: OnnxGraph) -> int | None:
     """255 or 1, if the graph begins by normalising: whichever it brings nearer to the unit scale."""
     if graph.input_dtype.kind in "iu":
         return 255
     scale, offset = 1.0, 0.0
-    for node, position in _first_steps(graph):
+    for node, position in _preprocessing_nodes(graph):
         if node.operation in ("Cast", "Identity", "Transpose", "Reshape", "Flatten", "Unsqueeze", "Gather"):
             continue
         if node.operation == "BatchNormalization" and {*node.inputs[3:5]} <= graph.constants.keys():
@@ -140,6 +141,6 @@ def _white(graph: Graph) -> int | None:
             factor = number if node.operation == "Mul" else 1 / number
             scale, offset = scale * factor, offset * factor
     centre = abs(offset / scale)  # the input that becomes 0
-    if abs(scale) < 1 / 16 or centre > 4:
+    if abs(scale) < 1 / LARGEST_UNIT_DIVISOR or centre > LARGEST_UNIT_MEAN:
         return 255
     return 1 if centre or scale != 1 else None

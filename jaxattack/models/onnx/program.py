@@ -13,7 +13,7 @@ from jax import Array
 from jaxattack.core.model import Model
 from jaxattack.models.onnx import arithmetic, shaping, spatial  # noqa: F401 (they register their rules)
 from jaxattack.models.onnx.conventions import Conventions
-from jaxattack.models.onnx.reading import Graph, Node, Unsupported
+from jaxattack.models.onnx.reading import OnnxGraph, OnnxNode, Unsupported
 from jaxattack.models.onnx.tensors import RULES, Call, Maps, channels_last, logical
 from jaxsweep.errors import InputError
 
@@ -24,7 +24,7 @@ LARGEST_STATIC = 8  # floats in a constant that is compiled in, since it may be 
 class Program:
     """A model's `apply`. Files that differ only in their weights are equal, and share compiled code."""
 
-    graph: Graph = dataclasses.field(compare=False, repr=False)  # without the weights
+    graph: OnnxGraph = dataclasses.field(compare=False, repr=False)  # without the weights
     conventions: Conventions
     digest: str
 
@@ -50,7 +50,7 @@ class Program:
         return jnp.reshape(logical(values[graph.output]), (len(images), -1))
 
 
-def as_model(graph: Graph, conventions: Conventions, name: str) -> Model:
+def as_model(graph: OnnxGraph, conventions: Conventions, name: str) -> Model:
     if missing := sorted({node.operation for node in graph.nodes} - RULES.keys()):
         raise Unsupported(f"{graph.name}: the ONNX importer lacks {', '.join(missing)}")
     graph = _lay_out_weights(_fold_batch_norms(_fold_constants(graph)))
@@ -71,7 +71,7 @@ def as_model(graph: Graph, conventions: Conventions, name: str) -> Model:
     return Model(program, jax.device_put(weights), conventions.shape, name=name)
 
 
-def _run(graph: Graph, node: Node, values: dict[str, Any]) -> dict[str, Any]:
+def _run(graph: OnnxGraph, node: OnnxNode, values: dict[str, Any]) -> dict[str, Any]:
     """The node's outputs."""
     function, takes = RULES[node.operation]
     try:
@@ -98,33 +98,30 @@ def _run(graph: Graph, node: Node, values: dict[str, Any]) -> dict[str, Any]:
             f"{graph.name}: {node.operation} fails on its way to {node.outputs[0]!r}: {cause}"
         ) from error
 
-    def stored(result: Any) -> Any:
-        return (
-            Maps(result) if last and takes != "raw" else np.asarray(result) if np.isscalar(result) else result
-        )
-
-    return dict(zip(node.outputs, map(stored, results if isinstance(results, list) else [results])))
+    results = results if isinstance(results, list) else [results]
+    results = [np.asarray(result) if np.isscalar(result) else result for result in results]
+    return dict(zip(node.outputs, map(Maps, results) if last and takes != "raw" else results))
 
 
-def _single(array: Any) -> np.ndarray:
+def _as_float32(array: Any) -> np.ndarray:
     array = np.asarray(logical(array))
     return array if array.dtype.kind in "biu" else array.astype(np.float32, copy=False)
 
 
-def _fold_constants(graph: Graph) -> Graph:
-    constants, nodes = {name: _single(array) for name, array in graph.constants.items()}, []
+def _fold_constants(graph: OnnxGraph) -> OnnxGraph:
+    constants, nodes = {name: _as_float32(array) for name, array in graph.constants.items()}, []
     for node in graph.nodes:
         if all(name in constants for name in node.inputs if name):
-            constants |= {name: _single(array) for name, array in _run(graph, node, constants).items()}
+            constants |= {name: _as_float32(array) for name, array in _run(graph, node, constants).items()}
         else:
             nodes.append(node)
     return dataclasses.replace(graph, nodes=nodes, constants=constants)
 
 
-def _fold_batch_norms(graph: Graph) -> Graph:
+def _fold_batch_norms(graph: OnnxGraph) -> OnnxGraph:
     """Merge each batch normalisation into the convolution before it, if nothing else reads that one."""
     constants = dict(graph.constants)
-    nodes: dict[str, Node] = {}
+    nodes: dict[str, OnnxNode] = {}
     readers = collections.Counter([graph.output, *(name for node in graph.nodes for name in node.inputs)])
     for node in graph.nodes:
         before = nodes.get(node.inputs[0]) if node.operation == "BatchNormalization" else None
@@ -145,7 +142,7 @@ def _fold_batch_norms(graph: Graph) -> Graph:
     return dataclasses.replace(graph, nodes=list(nodes.values()), constants=constants)
 
 
-def _lay_out_weights(graph: Graph) -> Graph:
+def _lay_out_weights(graph: OnnxGraph) -> OnnxGraph:
     """Transpose kernels once, instead of in every call."""
     constants, nodes = dict(graph.constants), []
     for node in graph.nodes:
@@ -154,6 +151,8 @@ def _lay_out_weights(graph: Graph) -> Graph:
             name = f"{node.inputs[1]} transposed"
             constants[name] = np.ascontiguousarray(kernel.transpose(*range(2, kernel.ndim), 1, 0))
             attributes = node.attributes | {"kernel_is_hwio": True, "transB": 0}
-            node = Node(node.operation, (node.inputs[0], name, *node.inputs[2:]), node.outputs, attributes)
+            node = OnnxNode(
+                node.operation, (node.inputs[0], name, *node.inputs[2:]), node.outputs, attributes
+            )
         nodes.append(node)
     return dataclasses.replace(graph, nodes=nodes, constants=constants)

@@ -20,7 +20,7 @@ class Unsupported(InputError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Node:
+class OnnxNode:
     operation: str
     inputs: tuple[str, ...]  # "" stands for an optional input that is left out
     outputs: tuple[str, ...]
@@ -28,11 +28,11 @@ class Node:
 
 
 @dataclasses.dataclass(frozen=True)
-class Graph:
+class OnnxGraph:
     """Only the nodes that the scores depend on, in order."""
 
     name: str
-    nodes: list[Node]
+    nodes: list[OnnxNode]
     constants: dict[str, np.ndarray]
     input: str
     input_shape: tuple[int | None, ...] | None  # None where any size will do
@@ -41,7 +41,7 @@ class Graph:
     opset: int
 
 
-def read_graph(path: Path, output: str | None = None) -> Graph:
+def read_graph(path: Path, output: str | None = None) -> OnnxGraph:
     try:
         model = onnx.load(path, "protobuf", load_external_data=False)
     except DecodeError:
@@ -77,10 +77,10 @@ def read_graph(path: Path, output: str | None = None) -> Graph:
         (entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), default=1
     )
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    return Graph(path.name, needed[::-1], constants, inputs[0].name, shape, dtype, scores, opset)
+    return OnnxGraph(path.name, needed[::-1], constants, inputs[0].name, shape, dtype, scores, opset)
 
 
-def _node(node: onnx.NodeProto) -> Node:
+def _node(node: onnx.NodeProto) -> OnnxNode:
     def plain(value: Any) -> Any:
         if isinstance(value, onnx.TensorProto):
             return numpy_helper.to_array(value)
@@ -90,7 +90,7 @@ def _node(node: onnx.NodeProto) -> Node:
     attributes = {
         attribute.name: plain(helper.get_attribute_value(attribute)) for attribute in node.attribute
     }
-    return Node(operation, tuple(node.input), tuple(node.output), attributes)
+    return OnnxNode(operation, tuple(node.input), tuple(node.output), attributes)
 
 
 def _scores_name(path: Path, graph: onnx.GraphProto, output: str | None) -> str:

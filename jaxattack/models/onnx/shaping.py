@@ -77,11 +77,8 @@ def _unsqueeze(call: Call, x: Any, axes: Any = None) -> Any:
 def _transpose(call: Call, x: Any) -> Any:
     order = tuple(call.get("perm", range(x.ndim)[::-1]))
     if isinstance(x, Maps):
-        return (
-            x.array
-            if order == TO_CHANNELS_LAST
-            else x.array.transpose([call.axis(axis, 4) for axis in order])
-        )
+        axes = [call.axis(axis, 4) for axis in order]
+        return x.array if order == TO_CHANNELS_LAST else x.array.transpose(axes)
     return Maps(x) if order == TO_CHANNELS_FIRST and not call.constant else x.transpose(order)
 
 
