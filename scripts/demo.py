@@ -11,6 +11,7 @@ import jaxattack as ja
 import jaxopt_ima as ima
 from jaxsweep.ui.pages import new_figure, save_figure
 from jaxsweep.ui.terminal import print_table
+from scripts.fronts import points
 
 DIGITS, SHOWN, TAU = 64, 8, 0.6
 
@@ -34,9 +35,8 @@ def schedule(key: jax.Array) -> Figure:
     print_table("The paper's system", header, rows)
     figure = ima.fronts_figure(proved)
     for axes, level in zip(figure.axes, heuristic):
-        points = np.array([(point.utilization, point.cost) for point in level.front])
         axes.lines[0].set_label("proved front")
-        axes.plot(*points.T, "x", color="tab:red", label="MSQ-MODE, one run")
+        axes.plot(*points(level).T, "x", color="tab:red", label="MSQ-MODE, one run")
         axes.legend()
     return figure
 

@@ -14,21 +14,17 @@ import numpy as np
 
 import jaxopt_ima as ima
 from jaxopt_ima.algorithms import ALGORITHMS
-from jaxopt_ima.solving.solution import LevelSolution
 from jaxopt_ima.spec.level import LEVELS
 from jaxopt_ima.study.indicators import gap, non_dominated
 from jaxsweep.files import write_json
 from jaxsweep.ui.terminal import print_table
-from scripts.benchmarks.harness import SHARED
+from scripts import SHARED
 from scripts.benchmarks.scheduling_peers import pygmo_nsga2
+from scripts.fronts import known_fronts, points
 
 SECONDS, LONG_SECONDS, LONG_GENERATIONS = 10, 60, 3_000
 FRESH = {7101: (100, 14, 5), 7102: (400, 12, 3), 7103: (150, 40, 10)}  # seeds that nothing was tuned on
 TIGHT = [(40, 8, 3)] * 3 + [(100, 16, 5)] * 4 + [(300, 32, 8)] * 3
-
-
-def points(level: LevelSolution) -> list[tuple[float, float]]:
-    return [(point.utilization, point.cost) for point in level.front]
 
 
 def long_runs(system: ima.System, file: Path) -> dict[str, list]:
@@ -65,8 +61,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("out/fronts"))
     out, rows = parser.parse_args().out, []
     for name in ("medium", "large"):
-        known = json.loads((SHARED / f"ima/{name}.front.json").read_text())
-        rows += gaps(name, ima.load(SHARED / f"ima/{name}.json"), known)
+        rows += gaps(name, ima.load(SHARED / f"ima/{name}.json"), known_fronts(name))
     for seed, shape in FRESH.items():
         system = ima.generate(seed, *shape)
         rows += gaps(" × ".join(map(str, shape)), system, long_runs(system, out / f"{seed}.json"))

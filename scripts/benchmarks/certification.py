@@ -16,8 +16,9 @@ import numpy as np
 
 import jaxattack as ja
 from jaxattack.bounds.search import TOLERANCE
-from scripts.benchmarks.harness import SHARED, Row, command, timed
-from scripts.samples import rightly_classified
+from scripts import SHARED
+from scripts.benchmarks.harness import Row, command, timed
+from scripts.samples import CIFAR, rightly_classified
 
 RESNET_2B = SHARED / "verification/onnx/resnet_2b.onnx"
 MEAN, DEVIATION = (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)
@@ -134,9 +135,8 @@ def case_certify_mlp() -> Iterator[Row]:
 
 
 def case_certify_resnet_2b() -> Iterator[Row]:
-    data = SHARED / "data/cifar10_test.npz"
-    yield from _radii("resnet_2b, L∞", resnet_2b(), data, 8, math.inf, torch_resnet_2b)
-    yield from _radii("resnet_2b, L2", resnet_2b(), data, 2, 2, torch_resnet_2b)
+    yield from _radii("resnet_2b, L∞", resnet_2b(), CIFAR, 8, math.inf, torch_resnet_2b)
+    yield from _radii("resnet_2b, L2", resnet_2b(), CIFAR, 2, 2, torch_resnet_2b)
 
 
 def _one_radius(name: str, model: Any, images: np.ndarray) -> Iterator[Row]:
@@ -146,14 +146,14 @@ def _one_radius(name: str, model: Any, images: np.ndarray) -> Iterator[Row]:
 
 
 def case_certify_cnn7() -> Iterator[Row]:
-    images, labels = ja.load_data(SHARED / "data/cifar10_test.npz", limit=512)
+    images, labels = ja.load_data(CIFAR, limit=512)
     return _one_radius(
         "CNN-7 after 4 steps", ja.train(jax.random.key(0), "cnn7", images, labels, epochs=1), images
     )
 
 
 def case_certify_vgg16() -> Iterator[Row]:
-    images, _ = ja.load_data(SHARED / "data/cifar10_test.npz", limit=1)
+    images, _ = ja.load_data(CIFAR, limit=1)
     return _one_radius("cifar10-vgg16", ja.load_model("cifar10-vgg16"), images)
 
 
@@ -164,12 +164,11 @@ def case_certify_command() -> Iterator[Row]:
 
 
 def compare_bounds() -> None:
-    cifar = SHARED / "data/cifar10_test.npz"
     for model, data, twin, norm, epsilon in (
         (ja.load_model("mnist-mlp"), "digits", torch_mlp, 2, 0.3),
         (ja.load_model("mnist-mlp"), "digits", torch_mlp, math.inf, 0.01),
-        (resnet_2b(), cifar, torch_resnet_2b, math.inf, 2 / 255),
-        (resnet_2b(), cifar, torch_resnet_2b, 2, 0.15),
+        (resnet_2b(), CIFAR, torch_resnet_2b, math.inf, 2 / 255),
+        (resnet_2b(), CIFAR, torch_resnet_2b, 2, 0.15),
     ):
         images, _ = ja.load_data(data, limit=8)
         bounds = peer_bounds(twin(model), images.shape[1:], norm)
@@ -193,7 +192,7 @@ def compare_radii() -> None:
 
 def count_verified() -> None:
     """One bound an image and radius, where `certify` would take four."""
-    model, (images, labels) = resnet_2b(), ja.load_data(SHARED / "data/cifar10_test.npz")
+    model, (images, labels) = resnet_2b(), ja.load_data(CIFAR)
 
     @jax.jit
     def verified(model: Any, image: Any, rows: Any, epsilon: float) -> Any:

@@ -9,7 +9,8 @@ import yaml
 
 import jaxopt_ima as ima
 from jaxsweep.files import write_json
-from scripts.benchmarks.harness import SHARED, Row, command, timed
+from scripts import SHARED
+from scripts.benchmarks.harness import Row, command, timed
 
 HUGE = SHARED / "ima" / "huge.json"
 

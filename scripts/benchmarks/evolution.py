@@ -16,8 +16,10 @@ from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.problems.allocation import from_level
 from jaxopt_ima.spec.level import LEVELS
 from jaxopt_ima.study.indicators import gap
-from scripts.benchmarks.harness import SHARED, Row, command, timed
+from scripts import SHARED
+from scripts.benchmarks.harness import Row, command, timed
 from scripts.benchmarks.scheduling_peers import pygmo_nsga2, pymoo_nsga2
+from scripts.fronts import known_fronts
 
 many = jax.jit(jax.vmap(ima.optimize, (0, None, None)))
 
@@ -65,7 +67,7 @@ def _side_by_side(
 ) -> Iterator[Row]:
     """Population 100 and 150 generations for all."""
     level = LEVELS[kind].build(ima.load(SHARED / "ima" / f"{name}.json"))
-    reference = json.loads((SHARED / "ima" / f"{name}.front.json").read_text())[kind]
+    reference = known_fronts(name)[kind]
     work = f"{name} {kind}, {runs} runs of 15,000 evaluations"
     keys, problem = jax.random.split(jax.random.key(0), runs), from_level(level)
     for algorithm in ours:

@@ -11,8 +11,6 @@ from typing import Any
 
 import jax
 
-from scripts import SHARED as SHARED
-
 LEAST_SECONDS = 1.5
 _COMMANDS_CACHE = tempfile.TemporaryDirectory()
 

@@ -13,7 +13,8 @@ import jaxattack as ja
 from jaxattack.models.card import Card
 from jaxattack.models.networks import VGG_BLOCKS, build_network
 from jaxattack.models.restoring import restore, weight_shapes
-from scripts.benchmarks.harness import SHARED, Row, command, timed
+from scripts import SHARED
+from scripts.benchmarks.harness import Row, command, timed
 
 forward = jax.jit(lambda model, images: model.logits(images))
 gradient = jax.jit(jax.grad(lambda model, images: model.logits(images)[:, 0].sum(), 1))

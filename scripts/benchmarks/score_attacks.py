@@ -10,8 +10,10 @@ import numpy as np
 import jaxattack as ja
 from jaxattack.core.norms import Norm
 from jaxattack.driver.scoring import scorer_for
-from scripts.benchmarks.gradient_attacks import CIFAR, RESNET, Bench
-from scripts.benchmarks.harness import SHARED, Row, command, timed
+from scripts import SHARED
+from scripts.benchmarks.gradient_attacks import Bench
+from scripts.benchmarks.harness import Row, command, timed
+from scripts.samples import CIFAR, RESNET
 
 QUERIES = 1000
 

@@ -10,25 +10,19 @@ import numpy as np
 import jaxopt_ima as ima
 from jaxopt_ima.spec.level import task_level
 from jaxopt_ima.study.indicators import gap
-from scripts.benchmarks.harness import SHARED, Row, command, timed
+from scripts import SHARED
+from scripts.benchmarks.harness import Row, command, timed
 from scripts.benchmarks.scheduling_peers import pygmo_nsga2
+from scripts.fronts import known_fronts, points
 
 PEER_SECONDS = 10
 
 
-def known_front(name: str) -> np.ndarray:
-    return np.array(json.loads((SHARED / f"ima/{name}.front.json").read_text())["tasks"])
-
-
-def quality(points: object, name: str) -> str:
-    points = np.reshape(np.asarray(points, float), (-1, 2))
-    if not len(points):
+def quality(front: object, name: str) -> str:
+    front = np.reshape(np.asarray(front, float), (-1, 2))
+    if not len(front):
         return "nothing feasible"
-    return f"gap {gap(points, np.ones(len(points), bool), known_front(name)):.2%}"
-
-
-def objectives(solution: ima.Solution) -> list[tuple[float, float]]:
-    return [(point.utilization, point.cost) for point in solution.tasks.front]
+    return f"gap {gap(front, np.ones(len(front), bool), known_fronts(name)['tasks']):.2%}"
 
 
 def tasks_alone(system: ima.System) -> ima.System:
@@ -47,7 +41,7 @@ def case_exact_front() -> Iterator[Row]:
     work = "The paper's system: the best fronts"
     first, warm, solution = timed(lambda: ima.solve(0, ima.example()), repeats=1)
     yield Row(
-        work, "solve", first, warm, f"{solution.tasks.status}, {quality(objectives(solution), 'paper')}"
+        work, "solve", first, warm, f"{solution.tasks.status}, {quality(points(solution.tasks), 'paper')}"
     )
     first, warm, text = timed(lambda: command("jaxopt_ima", "solve", "--json"), repeats=1)
     yield Row(work, "jaxopt-ima solve", first, warm, json.loads(text)["tasks"]["status"])
@@ -60,7 +54,7 @@ def case_memetic_large() -> Iterator[Row]:
         tasks_alone(ima.load(SHARED / "ima/large.json")),
     )
     first, warm, solution = timed(lambda: ima.solve(0, system, time_limit=0.8), repeats=1)
-    yield Row(work, "solve, time limit 0.8 s", first, warm, quality(objectives(solution), "large"))
+    yield Row(work, "solve, time limit 0.8 s", first, warm, quality(points(solution.tasks), "large"))
     problem, algorithm = ima.task_problem(system), ima.Memetic(population_size=8, generations=50)
     first, warm, front = timed(lambda: ima.optimize(jax.random.key(0), problem, algorithm))
     yield Row(
@@ -79,8 +73,8 @@ def case_solve_huge() -> Iterator[Row]:
 
 def case_solve_msq_mode_again() -> Iterator[Row]:
     first, warm, text = timed(lambda: command("jaxopt_ima", "solve", "--algorithm", "msq-mode", "--json"))
-    points = [
+    front = [
         (point["utilization"], point["mean_finish_time"]) for point in json.loads(text)["tasks"]["front"]
     ]
     work = "The paper's system by MSQ-MODE, start-up included"
-    yield Row(work, "jaxopt-ima solve --algorithm msq-mode", first, warm, quality(points, "paper"))
+    yield Row(work, "jaxopt-ima solve --algorithm msq-mode", first, warm, quality(front, "paper"))

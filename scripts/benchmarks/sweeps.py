@@ -10,7 +10,8 @@ import numpy as np
 
 import jaxattack as ja
 import jaxopt_ima as ima
-from scripts.benchmarks.harness import SHARED, Row, command, timed
+from scripts import SHARED
+from scripts.benchmarks.harness import Row, command, timed
 
 KEY = jax.random.key(0)
 RUNS, BARE_RUNS, BARE_IMAGES = 10_000, 125, 500
