@@ -1,7 +1,8 @@
-"""One generation of the lanes: moves at a fixed temperature, while the penalties' weights adapt.
+"""One generation of simulated annealing: heat-bath moves at a fixed temperature, with adaptive penalties.
 
-A weight rises while its bin offends and sinks while it doesn't, so that the bin offends for a set share of
-the time. No penalty then needs tuning to a system. The share falls as the lane cools.
+The penalties follow strategic oscillation, as in Taburoute (Gendreau, Hertz and Laporte): a bin's weight is
+multiplied up while the bin violates its rules and down while it doesn't, so that it is infeasible for a set
+share of the time. No penalty then needs tuning to a system. The share falls as the lane cools.
 """
 
 import jax
@@ -12,98 +13,106 @@ from jax.typing import ArrayLike
 from jaxopt_ima.algorithms.archive import Archive
 from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.memetic.landscape import Landscape
-from jaxopt_ima.algorithms.memetic.lanes import Lanes, breach, each_bin, surplus_moves, unpacked
+from jaxopt_ima.algorithms.memetic.lanes import LaneState, excess_moves, per_bin, unpack, violation
 from jaxopt_ima.algorithms.memetic.moves import move
-from jaxopt_ima.algorithms.memetic.rows import at, bits, floats, largest, packed
+from jaxopt_ima.algorithms.memetic.rows import as_float, as_int, at, max_int, pack
 
 MOVES = 128  # that each lane tries in a generation
-_STRIDE = 4  # moves between changes of the weights, and looks at the archive
-_NOISES = 1024  # a move's noise is one of this many windows on a common row
-_FLOOR = 0.5  # of a weight, in temperatures
-_CEILING = 400.0  # and in typical costs of a move
+_ADAPT_EVERY = 4  # moves between updates of the weights, which cost about as much as a move
+_NOISE_OFFSETS = 1024  # a move's noise is one of this many slices of a common row: cheaper than new draws
+_MIN_WEIGHT = 0.5  # in temperatures; below this a weight would take long to matter again
+_MAX_TARGET_WEIGHT = 400.0  # in typical costs of a move, so that a target out of reach doesn't freeze a lane
+_MAX_RULE_WEIGHT = 4 * _MAX_TARGET_WEIGHT  # rules win over the target
+# The share of the time that a bin may spend past each limit. For rules it ends at this share over all bins,
+# so that a cold lane is mostly feasible as a whole.
+_INFEASIBLE_SHARE = 0.3
+_ABOVE_TARGET_SHARE = 0.25, 0.07  # when hot, and when cold
+_ABOVE_MAX_MOVES_SHARE = 0.5
 
-Best = tuple[Array, Array]  # each lane's places, and their merit
+Incumbent = tuple[Array, Array]  # each lane's best places, and their merit
 
 
 def anneal(
     draws: Draws,
-    land: Landscape,
-    lanes: Lanes,
+    space: Landscape,
+    lanes: LaneState,
     archive: Archive,
+    *,
     target: Array,
-    care: Array,
-    heat: Array,
-    cooled: Array,
-    haste: Array,
-) -> tuple[Lanes, Array]:
-    """The lanes afterwards, and the allocation on each one's way that would add most to the archive.
+    cost_weight: Array,
+    temperature: Array,
+    progress: Array,
+    adaptation_rate: Array,
+) -> tuple[LaneState, Array]:
+    """The lanes after `MOVES` moves, and the allocation on each one's way that adds most to the archive.
 
-    The last five are (lanes, 1); `care` weighs the cost, and `cooled` runs from 0 to 1.
+    The keywords are (lanes, 1). `target` is a utilization, `temperature` is in typical costs of a move, and
+    `progress` of the cooling runs from 0 to 1. The allocations are (lanes, items).
     """
-    items, bins, size = land.problem.items, land.problem.bins, len(target)
-    coldness, rate = care / (heat * land.cost_step), haste * (_STRIDE / max(bins, 4))
+    items, bins, size = space.problem.items, space.problem.bins, len(target)
+    inverse_temperature = cost_weight / (temperature * space.cost_scale)
+    rate = adaptation_rate * (_ADAPT_EVERY / max(bins, _ADAPT_EVERY))  # a move reaches few of many bins
 
-    def sliding(first: float, last: float) -> Array:
-        return first * jnp.exp(cooled * jnp.log(last / first))
+    def geometric(first: float, last: float) -> Array:
+        return first * jnp.exp(progress * jnp.log(last / first))
 
-    def factors(tolerated: ArrayLike, ceiling: ArrayLike) -> tuple[Array, Array, ArrayLike]:
-        return jnp.exp(rate * (1 - tolerated)), jnp.exp(-rate * tolerated), ceiling
+    def factors(share: ArrayLike, max_weight: float) -> tuple[Array, Array, ArrayLike]:
+        """Up and down balance where the limit is passed for `share` of the time."""
+        return jnp.exp(rate * (1 - share)), jnp.exp(-rate * share), max_weight / temperature
 
-    for_rules = factors(sliding(0.3, 0.3 / bins), 4 * _CEILING / heat)
-    for_target = factors(sliding(0.25, 0.07), _CEILING / heat)
-    for_moves = factors(0.5, 4 * _CEILING / heat)
-    noise = _gumbel(draws, (len(land.leader) + _NOISES,))
-    known = archive.violation == 0
-    front = [jnp.where(known, values, jnp.inf)[None] for values in (archive.utilization, archive.cost)]
+    for_rules = factors(geometric(_INFEASIBLE_SHARE, _INFEASIBLE_SHARE / bins), _MAX_RULE_WEIGHT)
+    for_target = factors(geometric(*_ABOVE_TARGET_SHARE), _MAX_TARGET_WEIGHT)
+    for_moves = factors(_ABOVE_MAX_MOVES_SHARE, _MAX_RULE_WEIGHT)
+    width = len(space.leader)
+    noise = _gumbel(draws, (width + _NOISE_OFFSETS,))
+    feasible = archive.violation == 0
+    front = [jnp.where(feasible, values, jnp.inf)[None] for values in (archive.utilization, archive.cost)]
 
-    def window(offset: Array) -> Array:
-        return jax.lax.dynamic_slice(noise, (offset,), land.leader.shape, allow_negative_indices=False)
+    def noise_slice(offset: Array) -> Array:
+        return jax.lax.dynamic_slice(noise, (offset,), (width,), allow_negative_indices=False)
 
-    def one_move(lanes: Lanes, chance: tuple[Array, ...]) -> tuple[Lanes, None]:
-        unit, offset, inertia = chance
-        return move(land, lanes, coldness, target, unit, jax.vmap(window)(offset), inertia), None
+    def one_move(lanes: LaneState, drawn: tuple[Array, ...]) -> tuple[LaneState, None]:
+        unit, offset, stay_noise = drawn
+        noises = jax.vmap(noise_slice)(offset)
+        return move(space, lanes, inverse_temperature, target, unit, noises, stay_noise), None
 
-    def stride(carry: tuple[Lanes, Best], chances: tuple[Array, ...]) -> tuple[tuple[Lanes, Best], None]:
+    def move_and_adapt(carry: tuple[LaneState, Incumbent], drawn: tuple[Array, ...]) -> tuple[tuple, None]:
         lanes, (places, record) = carry
-        lanes, _ = jax.lax.scan(one_move, lanes, chances)
-        state, merit = unpacked(lanes.sheet), _merit(land, lanes, *front)
-        best = jnp.where(merit > record, state.place, places), jnp.maximum(merit, record)
+        lanes, _ = jax.lax.scan(one_move, lanes, drawn)
+        state, merit = unpack(lanes.bin_state), _merit(space, lanes, *front)
+        incumbent = jnp.where(merit > record, state.place, places), jnp.maximum(merit, record)
         weights = (
-            _adapted(state.rules_weight, breach(land, state), *for_rules),
+            _adapted(state.violation_weight, violation(space, state), *for_rules),
             _adapted(state.target_weight, state.utilization - target, *for_target),
         )
-        away_weight = _adapted(lanes.away_weight, surplus_moves(land, lanes.away), *for_moves)
-        return (
-            lanes._replace(sheet=lanes.sheet.at[:, -2:].set(packed(weights)), away_weight=away_weight),
-            best,
-        ), None
+        moves_weight = _adapted(lanes.moves_weight, excess_moves(space, lanes.num_moved), *for_moves)
+        bin_state = lanes.bin_state.at[:, -2:].set(pack(weights))
+        return (lanes._replace(bin_state=bin_state, moves_weight=moves_weight), incumbent), None
 
-    shape = MOVES // _STRIDE, _STRIDE, size
-    chances = (
-        at(land.leader, draws.below((*shape, 1), items)),
-        draws.below(shape, _NOISES),
-        _gumbel(draws, (*shape, 1)),
-    )
-    start = lanes, (unpacked(lanes.sheet).place, _merit(land, lanes, *front))
-    (lanes, (places, _)), _ = jax.lax.scan(stride, start, chances)
+    shape = MOVES // _ADAPT_EVERY, _ADAPT_EVERY, size
+    units = at(space.leader, draws.below((*shape, 1), items))
+    drawn = units, draws.below(shape, _NOISE_OFFSETS), _gumbel(draws, (*shape, 1))
+    start = lanes, (unpack(lanes.bin_state).place, _merit(space, lanes, *front))
+    (lanes, (places, _)), _ = jax.lax.scan(move_and_adapt, start, drawn)
     return lanes, places[:, :items]
 
 
-def _adapted(weight: Array, excess: Array, rise: Array, fall: Array, ceiling: ArrayLike) -> Array:
-    return jnp.clip(weight * jnp.where(excess > 0, rise, fall), _FLOOR, ceiling)
+def _adapted(weight: Array, excess: Array, up: Array, down: Array, max_weight: ArrayLike) -> Array:
+    return jnp.clip(weight * jnp.where(excess > 0, up, down), _MIN_WEIGHT, max_weight)
 
 
-def _merit(land: Landscape, lanes: Lanes, utilizations: Array, costs: Array) -> Array:
-    """If feasible, the least factor by which a point of the front misses the lane's; else minus its faults.
+def _merit(space: Landscape, lanes: LaneState, utilizations: Array, costs: Array) -> Array:
+    """If feasible, the multiplicative ε-indicator of the front against the lane; else minus its violation.
 
-    Positive floats sort as their bits do, and XLA finds the largest integer sooner.
+    Positive floats sort as their bits do, and XLA finds the largest integer sooner. Violations are summed in
+    fixed point, in 256ths of an item, so that the order of the sum doesn't matter.
     """
-    bins = each_bin(land, lanes)
-    used = floats(largest(bits(bins.utilization)))
-    misses = jnp.maximum(utilizations * (1 / (used + 1e-30)), (costs + 1e-3) * (1 / (lanes.cost + 1e-3)))
-    faults = jnp.ceil(jnp.minimum(breach(land, bins), 1e3) * 256).astype(jnp.int32).sum(axis=1, keepdims=True)
-    faults += 256 * surplus_moves(land, lanes.away)
-    return jnp.where(faults > 0, -faults, -largest(-bits(misses)))
+    bins = per_bin(space, lanes)
+    used = as_float(max_int(as_int(bins.utilization)))
+    factors = jnp.maximum(utilizations * (1 / (used + 1e-30)), (costs + 1e-3) * (1 / (lanes.cost + 1e-3)))
+    by_bin = jnp.ceil(jnp.minimum(violation(space, bins), 1e3) * 256).astype(jnp.int32)
+    total = by_bin.sum(axis=1, keepdims=True) + 256 * excess_moves(space, lanes.num_moved)
+    return jnp.where(total > 0, -total, -max_int(-as_int(factors)))
 
 
 def _gumbel(draws: Draws, shape: tuple[int, ...]) -> Array:

@@ -11,16 +11,33 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ima.algorithms.memetic.landscape import CLASHES, COST, Effect, Landscape, effect, traits
-from jaxopt_ima.algorithms.memetic.rows import added, at, cell, column, floats, highest, least, packed, row
+from jaxopt_ima.algorithms.memetic.landscape import (
+    CONFLICTS,
+    COST,
+    Interaction,
+    Landscape,
+    interaction,
+    item_data,
+)
+from jaxopt_ima.algorithms.memetic.rows import (
+    as_float,
+    at,
+    cell,
+    column,
+    max_and_argmax,
+    min_over_points,
+    pack,
+    row,
+    scatter_add,
+)
 from jaxopt_ima.problems.arrays import product
 
-LEAST_BREACH = 0.1  # what breaking a rule by however little counts for, in items
-NEVER = 1e30
-_FIRST_WEIGHT = 30.0
+MIN_VIOLATION = 0.1  # in items: the step at a rule's boundary, so that a slight excess is not free
+INFINITE = 1e30  # finite, so that differences and products stay numbers
+_INITIAL_WEIGHT = 30.0  # in temperatures: at first, a move that breaks a rule is all but never taken
 
 
-class Bins(NamedTuple):
+class BinState(NamedTuple):
     """The state of an item's bin: first the integers, then the floats."""
 
     place: Array  # which bin it is
@@ -28,12 +45,12 @@ class Bins(NamedTuple):
     memory: Array
     time_capacity: Array
     memory_capacity: Array
-    clashes: Array  # pairs that should be separate
-    tightest: Array  # the task with the least slack
+    conflicts: Array  # pairs that should be separate
+    critical_task: Array  # the task with the least slack
     lateness: Array  # of that task, in items; negative if it is in time
     time_rate: Array
     memory_rate: Array
-    rules_weight: Array  # the penalty for breaking a rule by one item's worth, in temperatures
+    violation_weight: Array  # the penalty for breaking a rule by one item's worth, in temperatures
     target_weight: Array  # and for passing the lane's target utilization by that much
 
     @property
@@ -41,102 +58,118 @@ class Bins(NamedTuple):
         return product(self.time_rate, self.time) + product(self.memory_rate, self.memory)
 
 
-class Lanes(NamedTuple):
-    sheet: Array  # (lanes, fields, width) `Bins`, packed
-    table: Effect  # a row for each lane and bin: the sum of the effects of the bin's units
-    felt: Array  # (lanes, 1 or 2, width) each item's own entry of `table.pairs`
+class LaneState(NamedTuple):
+    """Each lane is one Markov chain of the annealing."""
+
+    bin_state: Array  # (lanes, fields, width) `BinState`, packed
+    table: Interaction  # a row for each lane and bin: the sum of the interactions of the bin's units
+    pair_cost: Array  # (lanes, 1 or 2, width) each item's own entry of `table.pairs`
     cost: Array  # (lanes, 1)
-    away: Array  # (lanes, 1) how many items have left their origin
-    away_weight: Array  # (lanes, 1)
+    num_moved: Array  # (lanes, 1) how many items have left their origin
+    moves_weight: Array  # (lanes, 1)
 
 
-def unpacked(sheet: Array) -> Bins:
-    fields, whole = jnp.unstack(sheet, axis=1), Bins._fields.index("lateness")
-    return Bins(*fields[:whole], *map(floats, fields[whole:]))
+def unpack(bin_state: Array) -> BinState:
+    """The fields of (lanes, fields, n), each (lanes, n)."""
+    fields, whole = jnp.unstack(bin_state, axis=1), BinState._fields.index("lateness")
+    return BinState(*fields[:whole], *map(as_float, fields[whole:]))
 
 
-def settle(land: Landscape, allocations: Array) -> Lanes:
+def init_lanes(space: Landscape, allocations: Array) -> LaneState:
     """Lanes that stand at `allocations` (lanes, items), which keep units together."""
-    (size, items), bins = allocations.shape, land.problem.bins
-    index = jnp.arange(len(land.leader))[None]
-    holes = jnp.broadcast_to((index[:, items:] - items) % bins, (size, index.size - items))
-    place = jnp.concatenate([allocations, holes], axis=1)
-    rows = table_row(land, place)
+    (size, items), bins = allocations.shape, space.problem.bins
+    index = jnp.arange(len(space.leader))[None]
+    dummies = jnp.broadcast_to((index[:, items:] - items) % bins, (size, index.size - items))
+    place = jnp.concatenate([allocations, dummies], axis=1)
+    rows = table_row(space, place)
 
-    def effect_of(item: Array) -> Effect:
-        unit = jnp.full((size, 1), jnp.where(land.leader[item] == item, item, items))
-        return effect(land, unit, traits(land, unit))
+    def interaction_of(item: Array) -> Interaction:
+        unit = jnp.full((size, 1), jnp.where(space.leader[item] == item, item, items))
+        return interaction(space, unit, item_data(space, unit))
 
-    def add(item: Array, table: Effect) -> Effect:
-        return jax.tree.map(lambda sums, acts: added(sums, rows[:, item], acts), table, effect_of(item))
+    def add(item: Array, table: Interaction) -> Interaction:
+        return jax.tree.map(
+            lambda sums, contribution: scatter_add(sums, rows[:, item], contribution),
+            table,
+            interaction_of(item),
+        )
 
-    shapes = jax.eval_shape(effect_of, index[0, 0])
-    empty = jax.tree.map(lambda acts: jnp.zeros((size * bins, *acts.shape[1:]), acts.dtype), shapes)
+    shapes = jax.eval_shape(interaction_of, index[0, 0])
+    empty = jax.tree.map(
+        lambda contribution: jnp.zeros((size * bins, *contribution.shape[1:]), contribution.dtype), shapes
+    )
     table = jax.lax.fori_loop(0, items, add, empty)
-    felt = packed(column(table.pairs, rows, index))
+    pair_cost = pack(column(table.pairs, rows, index))
 
     def total(values: Array) -> Array:
-        return at(added(jnp.zeros(size * bins, jnp.int32), rows, jnp.broadcast_to(values, rows.shape)), rows)
+        return at(
+            scatter_add(jnp.zeros(size * bins, jnp.int32), rows, jnp.broadcast_to(values, rows.shape)), rows
+        )
 
-    lateness, tightest = jnp.full(place.shape, -1, jnp.float32), 0 * place
-    if table.wait is not None:
+    lateness, critical_task = jnp.full(place.shape, -1, jnp.float32), 0 * place
+    if table.interference is not None:
         each = jnp.tile(jnp.arange(bins), size)[:, None]
-        by_row = latest(land, jnp.repeat(place, bins, axis=0), each, table.wait)
-        lateness, tightest = (at(values[:, 0], rows) for values in by_row)
-    weight = jnp.full(place.shape, _FIRST_WEIGHT, jnp.float32)
-    state = Bins(
+        by_row = max_lateness(space, jnp.repeat(place, bins, axis=0), each, table.interference)
+        lateness, critical_task = (at(values[:, 0], rows) for values in by_row)
+    weight = jnp.full(place.shape, _INITIAL_WEIGHT, jnp.float32)
+    state = BinState(
         place=place,
-        time=total(cell(land.time.demand, place, index)),
-        memory=total(cell(land.memory.demand, place, index)),
-        time_capacity=at(land.time.capacity, place),
-        memory_capacity=at(land.memory.capacity, place),
-        clashes=0 * place if land.clashes is None else total(felt[:, CLASHES]) // 2,
-        tightest=tightest,
+        time=total(cell(space.time.demand, place, index)),
+        memory=total(cell(space.memory.demand, place, index)),
+        time_capacity=at(space.time.capacity, place),
+        memory_capacity=at(space.memory.capacity, place),
+        conflicts=0 * place if space.conflicts is None else total(pair_cost[:, CONFLICTS]) // 2,
+        critical_task=critical_task,
         lateness=lateness,
-        time_rate=at(land.time.rate, place),
-        memory_rate=at(land.memory.rate, place),
-        rules_weight=weight,
+        time_rate=at(space.time.rate, place),
+        memory_rate=at(space.memory.rate, place),
+        violation_weight=weight,
         target_weight=weight,
     )
-    cost = land.base_cost + _sum(felt[:, COST] >> 1) + _sum(felt[:, COST] & 1) // 2  # each pair is felt twice
-    away = 0 * cost if land.away is None else _sum(cell(land.away, place, index))
-    return Lanes(packed(state), table, felt, cost, away, weight[:, :1])
+    twice = pair_cost[:, COST]  # each pair is counted at both ends, and the sum could overflow
+    cost = space.base_cost + _sum(twice >> 1) + _sum(twice & 1) // 2
+    num_moved = 0 * cost if space.moved is None else _sum(cell(space.moved, place, index))
+    return LaneState(pack(state), table, pair_cost, cost, num_moved, weight[:, :1])
 
 
-def each_bin(land: Landscape, lanes: Lanes) -> Bins:
-    """(lanes, bins): the copies that the first holes carry."""
-    return unpacked(lanes.sheet[:, :, land.problem.items : land.problem.items + land.problem.bins])
+def per_bin(space: Landscape, lanes: LaneState) -> BinState:
+    """(lanes, bins): the copies that the first dummies carry."""
+    return unpack(lanes.bin_state[:, :, space.problem.items : space.problem.items + space.problem.bins])
 
 
-def breach(land: Landscape, bins: Bins) -> Array:
+def violation(space: Landscape, bins: BinState) -> Array:
     """By how many items' worth a bin breaks its rules."""
-    return overload(land, bins) + hinge(bins.lateness) + bins.clashes
+    return overload(space, bins) + hinge(bins.lateness) + bins.conflicts
 
 
-def overload(land: Landscape, bins: Bins) -> Array:
-    time = (bins.time - bins.time_capacity) * land.time.per_item
-    memory = (bins.memory - bins.memory_capacity) * land.memory.per_item
+def overload(space: Landscape, bins: BinState) -> Array:
+    """The load above a bin's capacities, in mean demands of an item."""
+    time = (bins.time - bins.time_capacity) * space.time.per_item
+    memory = (bins.memory - bins.memory_capacity) * space.memory.per_item
     return hinge(jnp.maximum(time, 0) + jnp.maximum(memory, 0))
 
 
 def hinge(excess: Array) -> Array:
-    return jnp.where(excess > 0, excess + LEAST_BREACH, 0)
+    """The exact penalty of an excess: 0 up to the limit, then a step and a slope of 1."""
+    return jnp.where(excess > 0, excess + MIN_VIOLATION, 0)
 
 
-def surplus_moves(land: Landscape, away: Array) -> Array:
-    limit = land.problem.max_moves
-    return jnp.zeros_like(away) if limit is None else jnp.maximum(away - limit, 0)
+def excess_moves(space: Landscape, num_moved: Array) -> Array:
+    """How many more items have moved than `max_moves` allows."""
+    limit = space.problem.max_moves
+    return jnp.zeros_like(num_moved) if limit is None else jnp.maximum(num_moved - limit, 0)
 
 
-def latest(land: Landscape, place: Array, bin_: Array, wait: Array) -> tuple[Array, Array]:
-    """The lateness of the tightest task in `bin_`, and that task, given the `wait` that the bin causes."""
-    assert land.limit is not None
-    excess = least(wait - row(land.limit, bin_))
-    return highest(jnp.where(place == bin_, excess * traits(land).per_item, -NEVER))
+def max_lateness(space: Landscape, place: Array, bin_: Array, interference: Array) -> tuple[Array, Array]:
+    """The lateness of the task with the least slack in `bin_` under that `interference`, and the task."""
+    assert space.limit is not None
+    excess = min_over_points(interference - row(space.limit, bin_))
+    return max_and_argmax(jnp.where(place == bin_, excess * item_data(space).per_item, -INFINITE))
 
 
-def table_row(land: Landscape, bin_: Array) -> Array:
-    return jnp.arange(len(bin_))[:, None] * land.problem.bins + bin_
+def table_row(space: Landscape, bin_: Array) -> Array:
+    """The rows of `LaneState.table` for each lane's bins (lanes, n)."""
+    return jnp.arange(len(bin_))[:, None] * space.problem.bins + bin_
 
 
 def _sum(values: Array) -> Array:

@@ -1,6 +1,7 @@
-"""One move: a unit weighs every move and swap at once, and a heat bath picks one.
+"""One heat-bath (Gibbs) move: a unit weighs every move and swap at once, and the Gumbel-max trick picks one.
 
-A lane lowers cost + Σ over bins of (a weight × broken rules + another × utilization above its target).
+A lane's energy is cost / temperature + Σ over bins of (a weight × violation + another × utilization above
+the lane's target).
 
 XLA hands operations to other threads once more than eight are ready, which halves the speed of a loop this
 short. That is why fields are packed, and read and written together.
@@ -12,80 +13,105 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ima.algorithms.memetic.landscape import CLASHES, COST, Effect, Landscape, Traits, effect, traits
+from jaxopt_ima.algorithms.memetic import landscape
+from jaxopt_ima.algorithms.memetic.landscape import CONFLICTS, COST, Interaction, ItemData, Landscape
 from jaxopt_ima.algorithms.memetic.lanes import (
-    NEVER,
-    Bins,
-    Lanes,
+    INFINITE,
+    BinState,
+    LaneState,
+    excess_moves,
     hinge,
-    latest,
+    max_lateness,
     overload,
-    surplus_moves,
     table_row,
-    unpacked,
+    unpack,
 )
-from jaxopt_ima.algorithms.memetic.rows import Rows, added, cell, column, highest, least, packed, pick, row
+from jaxopt_ima.algorithms.memetic.rows import (
+    Rows,
+    cell,
+    column,
+    max_and_argmax,
+    min_over_points,
+    pack,
+    pick,
+    row,
+    scatter_add,
+)
 from jaxopt_ima.problems.arrays import product
 
 
 def move(
-    land: Landscape, lanes: Lanes, coldness: Array, target: Array, unit: Array, noise: Array, inertia: Array
-) -> Lanes:
-    """Swap each lane's `unit` with the unit or hole that lowers the energy most, less Gumbel `noise`.
+    space: Landscape,
+    lanes: LaneState,
+    inverse_temperature: Array,
+    target: Array,
+    unit: Array,
+    noise: Array,
+    stay_noise: Array,
+) -> LaneState:
+    """Swap each lane's `unit` with the unit or dummy that lowers the energy most, less Gumbel `noise`.
 
-    A lane stays where it is unless that beats `inertia`, the noise of doing nothing. A swap's effect on the
-    deadlines is estimated for all candidates, and worked out for the chosen one.
+    A lane stays where it is unless that beats `stay_noise`, the noise of doing nothing. A swap's effect on
+    the deadlines is estimated for all candidates, and worked out for the chosen one.
     """
-    table, bins, here = lanes.table, unpacked(lanes.sheet), unpacked(pick(lanes.sheet, unit))
-    index, own = jnp.arange(len(land.leader))[None], traits(land, unit)
-    acts = effect(land, unit, own)
-    # For each candidate: what changes in the unit's bin, and in the candidate's.
-    nearby = row(table.pairs, table_row(land, here.place)) - pick(lanes.felt, unit) - acts.pairs
-    far = _less(column(table.pairs, table_row(land, bins.place), unit), lanes.felt + acts.pairs)
+    table, bins, here = lanes.table, unpack(lanes.bin_state), unpack(pick(lanes.bin_state, unit))
+    index, own = jnp.arange(len(space.leader))[None], landscape.item_data(space, unit)
+    own_terms = landscape.interaction(space, unit, own)
+    own_row = table_row(space, here.place)
+
+    def delta_there(place: Array, leaving: Array) -> Rows:
+        entering = column(table.pairs, table_row(space, place), unit)
+        return [values - leaving[:, depth] for depth, values in enumerate(entering)]
+
+    # For each candidate: how the sums over pairs change in the unit's bin, and in the candidate's.
+    delta_here = row(table.pairs, own_row) - pick(lanes.pair_cost, unit) - own_terms.pairs
+    at_there = delta_there(bins.place, lanes.pair_cost + own_terms.pairs)
 
     def swapped(
-        there: Bins, partner: Array, others: Traits, near: Rows, far: Rows
-    ) -> tuple[Bins, Bins, Array, Array]:
-        """Both bins but for their lateness, the items away, and the energy, after a swap."""
+        there: BinState, partner: Array, others: ItemData, at_here: Rows, at_there: Rows
+    ) -> tuple[BinState, BinState, Array, Array]:
+        """Both bins but for their lateness, the items moved, and the energy, after a swap."""
 
         def change(values: Array, bin_: Array) -> Array:
             return cell(values, bin_, partner) - cell(values, bin_, unit)
 
-        def after(bin_: Bins, sign: int, pairs: Rows) -> Bins:
-            time = (
-                others.time - own.time if len(land.time.demand) == 1 else change(land.time.demand, bin_.place)
-            )
-            clashes = 0 if land.clashes is None else pairs[CLASHES]
+        def after(bin_: BinState, sign: int, pairs: Rows) -> BinState:
+            uniform = len(space.time.demand) == 1
+            time = others.time - own.time if uniform else change(space.time.demand, bin_.place)
+            conflicts = bin_.conflicts + (0 if space.conflicts is None else pairs[CONFLICTS])
             memory = bin_.memory + sign * (others.memory - own.memory)
-            return bin_._replace(time=bin_.time + sign * time, memory=memory, clashes=bin_.clashes + clashes)
+            return bin_._replace(time=bin_.time + sign * time, memory=memory, conflicts=conflicts)
 
-        ends, away = (after(here, 1, near), after(there, -1, far)), lanes.away
-        energy = product(coldness, near[COST] + far[COST])
-        energy += _penalty(land, here, ends[0], target) + _penalty(land, there, ends[1], target)
-        if land.away is not None:
-            away += change(land.away, here.place) - change(land.away, there.place)
-            energy += product(lanes.away_weight, surplus_moves(land, away) - surplus_moves(land, lanes.away))
-        return *ends, away, energy
+        ends, num_moved = (after(here, 1, at_here), after(there, -1, at_there)), lanes.num_moved
+        energy = product(inverse_temperature, at_here[COST] + at_there[COST])
+        energy += _penalty(space, here, ends[0], target) + _penalty(space, there, ends[1], target)
+        if space.moved is not None:
+            num_moved += change(space.moved, here.place) - change(space.moved, there.place)
+            excess = excess_moves(space, num_moved) - excess_moves(space, lanes.num_moved)
+            energy += product(lanes.moves_weight, excess)
+        return *ends, num_moved, energy
 
-    possible = (bins.place != here.place) & (land.leader[None] == index)
-    if land.allowed is not None:
-        possible &= row(land.allowed, here.place) & cell(land.allowed, bins.place, unit)
-    energy = swapped(bins, index, traits(land), jnp.unstack(nearby, axis=1), far)[3]
-    energy += _lateness_guess(land, table, unit, own, here, bins, acts)
-    gain, other = highest(jnp.where(possible, noise - energy, -NEVER))
+    possible = (bins.place != here.place) & (space.leader[None] == index)
+    if space.allowed is not None:
+        possible &= row(space.allowed, here.place) & cell(space.allowed, bins.place, unit)
+    energy = swapped(bins, index, landscape.item_data(space), jnp.unstack(delta_here, axis=1), at_there)[3]
+    energy += _estimated_lateness_penalty(space, table, unit, own, here, bins, own_terms)
+    gain, other = max_and_argmax(jnp.where(possible, noise - energy, -INFINITE))
 
-    there = unpacked(pick(lanes.sheet, other))
-    others, near = traits(land, other), jnp.unstack(pick(nearby, other), axis=1)
-    far = _less(column(table.pairs, table_row(land, there.place), unit), pick(lanes.felt + acts.pairs, other))
-    new_here, new_there, away, energy = swapped(there, other, others, near, far)
-    leaves = (land.leader[None] == other) & (index < land.problem.items)
-    place = jnp.where(land.leader[None] == unit, there.place, jnp.where(leaves, here.place, bins.place))
-    shift = jax.tree.map(jnp.subtract, effect(land, other, others), acts)
-    if table.wait is not None:
-        new_here = _timed(land, new_here, place, row(table.wait, table_row(land, here.place)) + shift.wait)
-        new_there = _timed(land, new_there, place, row(table.wait, table_row(land, there.place)) - shift.wait)
+    there = unpack(pick(lanes.bin_state, other))
+    others, at_here = landscape.item_data(space, other), jnp.unstack(pick(delta_here, other), axis=1)
+    at_there = delta_there(there.place, pick(lanes.pair_cost + own_terms.pairs, other))
+    new_here, new_there, num_moved, energy = swapped(there, other, others, at_here, at_there)
+    leaves = (space.leader[None] == other) & (index < space.problem.items)
+    place = jnp.where(space.leader[None] == unit, there.place, jnp.where(leaves, here.place, bins.place))
+    shift = jax.tree.map(jnp.subtract, landscape.interaction(space, other, others), own_terms)
+    if table.interference is not None:
+        after_here = row(table.interference, own_row) + shift.interference
+        after_there = row(table.interference, table_row(space, there.place)) - shift.interference
+        new_here = _with_lateness(space, new_here, place, after_here)
+        new_there = _with_lateness(space, new_there, place, after_there)
         energy += _lateness_penalty(here, new_here.lateness) + _lateness_penalty(there, new_there.lateness)
-    accepted = (gain > -NEVER / 2) & (pick(noise[:, None], other)[:, 0] - energy > inertia)
+    accepted = (gain > -INFINITE / 2) & (pick(noise[:, None], other)[:, 0] - energy > stay_noise)
 
     def update(values: Array, at_here: Array, at_there: Array) -> Array:
         changed = jnp.where(accepted, place, -1)[:, None]
@@ -93,60 +119,61 @@ def move(
         return jnp.where(changed == here.place[:, None], at_here, values)
 
     first = jnp.arange(2)[None] == 0
-    rows = table_row(land, jnp.where(first, here.place, there.place))
+    rows = table_row(space, jnp.where(first, here.place, there.place))
     signs = jnp.where(accepted, jnp.where(first, 1, -1), 0)[:, :, None, None]
-    table = jax.tree.map(lambda sums, change: added(sums, rows, signs * change[:, None]), table, shift)
+    table = jax.tree.map(lambda sums, change: scatter_add(sums, rows, signs * change[:, None]), table, shift)
     return lanes._replace(
-        sheet=update(lanes.sheet, packed(new_here), packed(new_there)),
+        bin_state=update(lanes.bin_state, pack(new_here), pack(new_there)),
         table=table,
-        felt=update(lanes.felt, row(table.pairs, rows[:, :1]), row(table.pairs, rows[:, 1:])),
-        cost=lanes.cost + accepted * (near[COST] + far[COST]),
-        away=jnp.where(accepted, away, lanes.away),
+        pair_cost=update(lanes.pair_cost, row(table.pairs, rows[:, :1]), row(table.pairs, rows[:, 1:])),
+        cost=lanes.cost + accepted * (at_here[COST] + at_there[COST]),
+        num_moved=jnp.where(accepted, num_moved, lanes.num_moved),
     )
 
 
-def _less(rows: Rows, amounts: Array) -> Rows:
-    return [values - amounts[:, depth] for depth, values in enumerate(rows)]
-
-
-def _penalty(land: Landscape, before: Bins, after: Bins, target: Array) -> Array:
-    broken = overload(land, after) - overload(land, before) + (after.clashes - before.clashes)
+def _penalty(space: Landscape, before: BinState, after: BinState, target: Array) -> Array:
+    broken = overload(space, after) - overload(space, before) + (after.conflicts - before.conflicts)
     above = jnp.maximum(after.utilization, target) - jnp.maximum(before.utilization, target)
-    per_item = land.problem.items / land.problem.bins / (target + 1e-20)
-    return product(before.rules_weight, broken) + product(before.target_weight, above * per_item)
+    per_item = space.problem.items / space.problem.bins / (target + 1e-20)
+    return product(before.violation_weight, broken) + product(before.target_weight, above * per_item)
 
 
-def _lateness_penalty(before: Bins, lateness: Array) -> Array:
-    return product(before.rules_weight, hinge(lateness) - hinge(before.lateness))
+def _lateness_penalty(before: BinState, lateness: Array) -> Array:
+    return product(before.violation_weight, hinge(lateness) - hinge(before.lateness))
 
 
-def _timed(land: Landscape, bin_: Bins, place: Array, wait: Array) -> Bins:
-    lateness, tightest = latest(land, place, bin_.place, wait)
-    return bin_._replace(lateness=lateness, tightest=tightest)
+def _with_lateness(space: Landscape, bin_: BinState, place: Array, interference: Array) -> BinState:
+    lateness, critical_task = max_lateness(space, place, bin_.place, interference)
+    return bin_._replace(lateness=lateness, critical_task=critical_task)
 
 
-def _lateness_guess(
-    land: Landscape, table: Effect, unit: Array, own: Traits, here: Bins, bins: Bins, acts: Effect
+def _estimated_lateness_penalty(
+    space: Landscape,
+    table: Interaction,
+    unit: Array,
+    own: ItemData,
+    here: BinState,
+    bins: BinState,
+    own_terms: Interaction,
 ) -> Array:
-    """Each swap's penalty for lateness, judged by the two that move and by each bin's tightest task."""
-    if land.limit is None or table.wait is None or acts.wait is None:
+    """Each swap's penalty for lateness, judged by the two that move and by each bin's critical task."""
+    if space.limit is None or table.interference is None or own_terms.interference is None:
         return jnp.float32(0)
-    index, others = jnp.arange(len(land.leader))[None], traits(land)
+    index, others = jnp.arange(len(space.leader))[None], landscape.item_data(space)
 
     def exchanged(task: Array) -> Array:
         """How much later `task` is if the candidate takes the unit's place in its bin."""
         time = jnp.where(index < task, others.time, 0) - jnp.where(unit < task, own.time, 0)
-        return product(time, land.time.per_item)
+        return product(time, space.time.per_item)
 
-    stays = jnp.where(unit == here.tightest, -1, here.lateness + exchanged(here.tightest))
-    excess = least(row(table.wait, table_row(land, here.place)) - acts.wait - row(land.limit, here.place))
-    near = jnp.maximum(stays, excess * others.per_item)
+    stays = jnp.where(unit == here.critical_task, -1, here.lateness + exchanged(here.critical_task))
+    remaining = row(table.interference, table_row(space, here.place)) - own_terms.interference
+    excess = min_over_points(remaining - row(space.limit, here.place))
+    at_here = jnp.maximum(stays, excess * others.per_item)
 
-    stays = jnp.where(index == bins.tightest, -1, bins.lateness - exchanged(bins.tightest))
-    waits, limits = (
-        column(table.wait, table_row(land, bins.place), unit),
-        column(land.limit, bins.place, unit),
-    )
-    excess = functools.reduce(jnp.minimum, map(jnp.subtract, waits, limits))
-    far = jnp.maximum(stays, product(excess, own.per_item) - exchanged(unit))
-    return _lateness_penalty(here, near) + _lateness_penalty(bins, far)
+    stays = jnp.where(index == bins.critical_task, -1, bins.lateness - exchanged(bins.critical_task))
+    interferences = column(table.interference, table_row(space, bins.place), unit)
+    limits = column(space.limit, bins.place, unit)
+    excess = functools.reduce(jnp.minimum, map(jnp.subtract, interferences, limits))
+    at_there = jnp.maximum(stays, product(excess, own.per_item) - exchanged(unit))
+    return _lateness_penalty(here, at_here) + _lateness_penalty(bins, at_there)

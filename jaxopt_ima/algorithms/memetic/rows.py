@@ -15,7 +15,7 @@ def at(table: Array, index: Array) -> Array:
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def added(table: Array, index: Array, rows: Array) -> Array:
+def scatter_add(table: Array, index: Array, rows: Array) -> Array:
     return table.at[index].add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -42,25 +42,25 @@ def pick(values: Array, index: Array) -> Array:
     return at(values.ravel(), starts + index[:, None])
 
 
-def packed(fields: Iterable[Array]) -> Array:
+def pack(fields: Iterable[Array]) -> Array:
     """Fields of 32 bits as one array, along axis 1, so that one operation reads or writes them all."""
-    return jnp.stack([bits(field) for field in fields], axis=1)
+    return jnp.stack([as_int(field) for field in fields], axis=1)
 
 
-def bits(values: Array) -> Array:
+def as_int(values: Array) -> Array:
     return jax.lax.bitcast_convert_type(values, jnp.int32)
 
 
-def floats(values: Array) -> Array:
+def as_float(values: Array) -> Array:
     return jax.lax.bitcast_convert_type(values, jnp.float32)
 
 
-def least(values: Array) -> Array:
+def min_over_points(values: Array) -> Array:
     """The minimum over a short axis 1, written out so that it fuses."""
     return functools.reduce(jnp.minimum, jnp.unstack(values, axis=1))
 
 
-def largest(values: Array) -> Array:
+def max_int(values: Array) -> Array:
     """Each lane's largest integer. XLA vectorises a long reduction only if it has two results."""
     lowest = jnp.int32(-(2**31))
     pair = jax.lax.reduce(
@@ -69,7 +69,7 @@ def largest(values: Array) -> Array:
     return jnp.maximum(*pair)[:, None]
 
 
-def highest(values: Array) -> tuple[Array, Array]:
+def max_and_argmax(values: Array) -> tuple[Array, Array]:
     """Each lane's largest float, less its last bits, and its index. `argmax` takes 20 times as long."""
     width = values.shape[1]
     mask = (1 << (width - 1).bit_length()) - 1
@@ -77,5 +77,5 @@ def highest(values: Array) -> tuple[Array, Array]:
     def ordered(signed: Array) -> Array:
         return signed ^ ((signed >> 31) & 0x7FFFFFFF)
 
-    best = largest((ordered(bits(values)) & ~mask) | jnp.arange(width)[None])
-    return floats(ordered(best & ~mask)), best & mask
+    best = max_int((ordered(as_int(values)) & ~mask) | jnp.arange(width)[None])
+    return as_float(ordered(best & ~mask)), best & mask

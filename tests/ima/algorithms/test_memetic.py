@@ -10,9 +10,9 @@ import pytest
 
 import jaxopt_ima as ima
 from jaxopt_ima.algorithms.base import advance
-from jaxopt_ima.algorithms.memetic.landscape import landscape
-from jaxopt_ima.algorithms.memetic.lanes import breach, each_bin
-from jaxopt_ima.algorithms.memetic.rows import highest
+from jaxopt_ima.algorithms.memetic.landscape import build_landscape
+from jaxopt_ima.algorithms.memetic.lanes import per_bin, violation
+from jaxopt_ima.algorithms.memetic.rows import max_and_argmax
 from jaxopt_ima.problems.allocation import from_level
 from jaxopt_ima.spec.checker import evaluate
 from jaxopt_ima.spec.generator import planted
@@ -32,27 +32,32 @@ def test_running_sums_equal_the_exact_check_under_every_rule(build):
 
     @jax.jit
     def run(key, problem):
-        lanes, land = advance(algorithm.init(key, problem), problem, algorithm, 2).lanes, landscape(problem)
-        bins = each_bin(land, lanes)
-        return lanes, breach(land, bins).max(axis=1), bins.utilization.max(axis=1)
+        lanes, landscape = (
+            advance(algorithm.init(key, problem), problem, algorithm, 2).lanes,
+            build_landscape(problem),
+        )
+        bins = per_bin(landscape, lanes)
+        return lanes, violation(landscape, bins).max(axis=1), bins.utilization.max(axis=1)
 
     lanes, broken, used = jax.device_get(run(jax.random.key(0), problem))
-    found = [evaluate(level, place[np.asarray(problem.position)]) for place in lanes.sheet[:, 0]]
-    rules = [{violation.rule for violation in one.violations} - {"moves"} for one in found]
+    found = [evaluate(level, place[np.asarray(problem.position)]) for place in lanes.bin_state[:, 0]]
+    rules = [{found.rule for found in one.violations} - {"moves"} for one in found]
     assert any(rules)
     assert not {"together", "allowed"} & set().union(*rules)
     assert (broken > 0).tolist() == [bool(kinds) for kinds in rules]
     objectives = np.column_stack([used, lanes.cost * float(problem.cost_unit)])
     np.testing.assert_allclose(objectives, [one.objectives for one in found], rtol=1e-5)
-    assert lanes.away[:, 0].tolist() == [np.not_equal(one.allocation, level.origin).sum() for one in found]
+    assert lanes.num_moved[:, 0].tolist() == [
+        np.not_equal(one.allocation, level.origin).sum() for one in found
+    ]
 
 
-def test_highest_finds_the_largest_of_either_sign():
+def test_max_and_argmax_finds_the_largest_of_either_sign():
     values = (
         np.random.default_rng(0).normal(size=(6, 48)).astype(np.float32)
         - np.arange(6, dtype=np.float32)[:, None]
     )
-    value, index = jax.jit(highest)(values)
+    value, index = jax.jit(max_and_argmax)(values)
     np.testing.assert_array_equal(index[:, 0], values.argmax(axis=1))
     np.testing.assert_allclose(value[:, 0], values.max(axis=1), rtol=1e-4)
 
