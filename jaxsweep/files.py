@@ -39,6 +39,7 @@ def remove_partial_files(folder: Path) -> None:
 
 
 def write_text(path: StrPath, text: str) -> None:
+    """Write UTF-8 text atomically."""
     with atomic(path, text=True) as file:
         file.write(text)
 
@@ -49,6 +50,7 @@ def to_json(document: Any) -> str:
 
 
 def write_json(path: StrPath, document: Any) -> None:
+    """Write `to_json(document)` atomically."""
     write_text(path, to_json(document) + "\n")
 
 

@@ -10,20 +10,15 @@ from typing import Any
 import numpy as np
 
 from jaxattack.core.inputs import as_labels
-from jaxattack.data.dataset import Found
-from jaxattack.data.tables import LABEL_HEADINGS, SUFFIXES, decode, heading, plain, split_rows
+from jaxattack.data.dataset import RawData
+from jaxattack.data.tables import LABEL_HEADINGS, SUFFIXES, heading, plain, split_rows
 from jaxsweep.errors import InputError, suggest
 from jaxsweep.files import StrPath
+from jaxsweep.numbers import whole_number
+from jaxsweep.text import decode
 
 Classes = StrPath | Sequence[str] | Mapping[str, int]
-MOST_CLASSES = 1_000_000
-
-
-def _whole_number(text: Any) -> int | None:
-    """The value of "3", and of "3.0" or "3.000e+00" as spreadsheets and NumPy write it."""
-    match = re.fullmatch(r"[+-]?\d{1,9}(,0{1,2}|(\.\d*)?([eE][+-]?0?\d)?)", str(text).strip())
-    number = float(match[0].replace(",", ".")) if match else 0.5
-    return int(number) if number.is_integer() else None
+MAX_CLASSES = 1_000_000
 
 
 def read_classes(classes: Classes) -> dict[str, int]:
@@ -42,9 +37,9 @@ def read_classes(classes: Classes) -> dict[str, int]:
     pairs = given.items() if isinstance(given, Mapping) else ((item, at) for at, item in enumerate(given))
     mapping: dict[str, int] = {}
     for names, output in pairs:
-        if _whole_number(output) is None:  # {"0": "cat"} or {"0": ["n02123045", "tabby"]}
+        if whole_number(output) is None:  # {"0": "cat"} or {"0": ["n02123045", "tabby"]}
             names, output = output, names
-        if (number := _whole_number(output)) is None or not 0 <= number < MOST_CLASSES:
+        if (number := whole_number(output)) is None or not 0 <= number < MAX_CLASSES:
             raise InputError(f"{name}: {output!r}: {names!r} does not pair a class with an output from 0")
         for item in names if isinstance(names, list) else [names]:
             # ImageNet has two cranes. Such a name is refused only if the data uses it.
@@ -66,9 +61,7 @@ def _read_file(path: Path) -> list[Any] | dict[str, Any]:
             raise InputError(f"{path} must hold a list of names, or an object that pairs names with outputs")
         return document
     rows = split_rows(text, str(path))
-    numbered = [
-        len(cells) > 1 and any(_whole_number(cell) is not None for cell in cells) for _, cells in rows
-    ]
+    numbered = [len(cells) > 1 and any(whole_number(cell) is not None for cell in cells) for _, cells in rows]
     if sum(numbered) * 2 >= len(rows) > 0:
         return dict(_pair(cells, f"{path}, line {line}") for line, cells in rows[numbered.index(True) :])
     if path.suffix.lower() in SUFFIXES:
@@ -83,7 +76,7 @@ def _read_file(path: Path) -> list[Any] | dict[str, Any]:
 
 def _pair(cells: list[str], place: str) -> tuple[str, str]:
     """A row's name and output. The name is its first text; of two numbers, the first is the name."""
-    numbers = [cell for cell in cells if _whole_number(cell) is not None]
+    numbers = [cell for cell in cells if whole_number(cell) is not None]
     texts = [cell for cell in cells if cell and cell not in numbers]
     if len(numbers) != (1 if texts else 2):
         raise InputError(f"{place}: expected a name and one number, that of its output")
@@ -91,7 +84,7 @@ def _pair(cells: list[str], place: str) -> tuple[str, str]:
 
 
 def number_labels(
-    found: Found, mapping: dict[str, int] | None, model_names: Sequence[str] | None
+    found: RawData, mapping: dict[str, int] | None, model_names: Sequence[str] | None
 ) -> tuple[np.ndarray, tuple[str, ...] | None, bool]:
     """Labels as outputs, the names of the outputs, and whether names were just numbered alphabetically.
 
@@ -104,7 +97,7 @@ def number_labels(
             labels = np.array(own)[labels]
     distinct, rows = np.unique(labels.ravel(), return_inverse=True)
     used = distinct.astype(str).tolist()
-    values = [_whole_number(text) for text in used]
+    values = [whole_number(text) for text in used]
     numeric, known = None not in values, model_names or own
     if mapping is None and known and labels.dtype.kind in "US" and (not numeric or _among(used, known)):
         mapping = read_classes(list(known))

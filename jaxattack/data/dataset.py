@@ -3,9 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, Any, Self
 
 import numpy as np
+
+from jaxsweep.files import StrPath
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,10 +17,21 @@ class Entry:
 
     name: str  # for messages
     open: Callable[[], IO[bytes]]
+    on_disk: bool = False  # so that `name` is its path
+
+    @classmethod
+    def of(cls, path: StrPath) -> Self:
+        """The entry of a file on disk."""
+        return cls(str(path), lambda: Path(path).open("rb"), on_disk=True)
+
+    def read(self) -> bytes:
+        """The whole content."""
+        with self.open() as file:
+            return file.read()
 
 
 @dataclasses.dataclass(frozen=True)
-class Found:
+class RawData:
     """Images and labels as a source holds them."""
 
     images: np.ndarray | list[Entry]
@@ -58,6 +72,8 @@ class LazyImages:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
+    """Images of one size, their labels as the model's outputs, and how they were read."""
+
     images: np.ndarray | LazyImages  # (N, H, W, C): uint8, or floats in [0, 1]
     labels: np.ndarray  # int32 (N,)
     class_names: tuple[str, ...] | None  # by label

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxattack.core.cache import cache_folder
-from jaxattack.data.dataset import Found
+from jaxattack.data.dataset import RawData
 from jaxsweep.errors import InputError
 
 NAMES = ("mnist", "cifar10")
@@ -28,30 +28,28 @@ DIGIT_NAMES = tuple("0123456789")
 CIFAR10_NAMES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
 
-def read(name: str, split: str) -> Found:
+def read(name: str, split: str) -> RawData:
+    """The "train" or "test" split of one of `NAMES`, downloaded on first use."""
     return dataclasses.replace(_mnist(split) if name == "mnist" else _cifar10(split), is_split=True)
 
 
-def _mnist(split: str) -> Found:
+def _mnist(split: str) -> RawData:
     def content(kind: str, header: int) -> np.ndarray:
         path = _fetch("mnist", f"{'train' if split == 'train' else 't10k'}-{kind}-ubyte.gz")
         return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header)
 
-    return Found(content("images-idx3", 16).reshape(-1, 28, 28, 1), content("labels-idx1", 8), DIGIT_NAMES)
+    return RawData(content("images-idx3", 16).reshape(-1, 28, 28, 1), content("labels-idx1", 8), DIGIT_NAMES)
 
 
-def _cifar10(split: str) -> Found:
+def _cifar10(split: str) -> RawData:
     """From the binary version, whose records are a label and three planes; the Python version is a pickle."""
     wanted = "data_batch_" if split == "train" else "test_batch"
     with tarfile.open(_fetch("cifar10", "cifar-10-binary.tar.gz")) as archive:
-        batches = {
-            member.name: file.read()
-            for member in archive
-            if wanted in member.name and (file := archive.extractfile(member))
-        }
+        members = (member for member in archive if wanted in member.name)
+        batches = {member.name: file.read() for member in members if (file := archive.extractfile(member))}
     records = np.frombuffer(b"".join(batches[name] for name in sorted(batches)), np.uint8).reshape(-1, 3073)
     images = records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-    return Found(np.ascontiguousarray(images), records[:, 0], CIFAR10_NAMES)
+    return RawData(np.ascontiguousarray(images), records[:, 0], CIFAR10_NAMES)
 
 
 def _fetch(name: str, file: str) -> Path:

@@ -14,6 +14,7 @@ from jaxsweep.errors import InputError
 
 Pair = tuple[int, int]
 Size = int | Pair | str
+Images = np.ndarray | LazyImages
 LONGEST_SIDE = 8192
 
 
@@ -33,19 +34,19 @@ def as_size(option: str, size: Any) -> int | Pair | None:
 
 @dataclasses.dataclass(frozen=True)
 class Fit:
+    """Resize, then centre crop, as in torchvision's `Resize` and `CenterCrop`. Sizes are in pixels."""
+
     resize: int | Pair | None
     crop: int | Pair | None
     shape: tuple[int, ...] | None  # the model's (H, W, C)
 
-    def apply(
-        self, images: np.ndarray | list[Entry], rows: np.ndarray
-    ) -> tuple[np.ndarray | LazyImages, str]:
+    def apply(self, images: np.ndarray | list[Entry], rows: np.ndarray) -> tuple[Images, str]:
         """The chosen rows at one size, and a note if they were resized unasked."""
         if isinstance(images, np.ndarray):
             return self._arrays(images[: len(rows)]), ""
         return self._photos([images[row] for row in rows])
 
-    def _arrays(self, images: np.ndarray) -> np.ndarray | LazyImages:
+    def _arrays(self, images: np.ndarray) -> Images:
         if not (self.resize or self.crop):
             return images
         size = self._size(images.shape[1:3])
@@ -67,9 +68,7 @@ class Fit:
             self._scaled(shape[:2], size, entry.name)
 
         def read(row: int) -> np.ndarray:
-            return self._cut(photos.decode(entries[row], channels), size, entries[row].name).reshape(
-                *size, -1
-            )
+            return np.atleast_3d(self._cut(photos.decode(entries[row], channels), size, entries[row].name))
 
         unasked = 0 if self.resize or self.crop else len(entries) - sizes[size]
         note = f"{unasked:,} of {len(entries):,} photos were scaled and cropped to {size[0]} x {size[1]}"
@@ -88,31 +87,21 @@ class Fit:
     def _scaled(self, given: Pair, size: Pair, name: str) -> Pair:
         """The size of an image before its centre is cut out."""
         if isinstance(self.resize, tuple):
-            scaled = self.resize
+            height, width = self.resize
         elif self.resize:  # the longer side is rounded down, as in torchvision
-            scaled = given[0] * self.resize // min(given), given[1] * self.resize // min(given)
+            height, width = (side * self.resize // min(given) for side in given)
         elif self.crop:
-            scaled = given
-        else:
-            scaled = (
-                max(size[0], given[0] * size[1] // given[1]),
-                max(size[1], given[1] * size[0] // given[0]),
-            )
-        if scaled[0] < size[0] or scaled[1] < size[1]:
-            raise InputError(
-                f"{name}: can't cut {size[0]} x {size[1]} out of {scaled[0]} x {scaled[1]}; "
-                "use a larger --resize"
-            )
-        return scaled
+            height, width = given
+        else:  # just large enough to cover `size`
+            height, width = np.maximum(size, (given[0] * size[1] // given[1], given[1] * size[0] // given[0]))
+        if height < size[0] or width < size[1]:
+            problem = f"can't cut {size[0]} x {size[1]} out of {height} x {width}"
+            raise InputError(f"{name}: {problem}; use a larger --resize")
+        return int(height), int(width)
 
     def _cut(self, image: Image.Image, size: Pair, name: str) -> np.ndarray:
         height, width = self._scaled((image.height, image.width), size, name)
         top, left = round((height - size[0]) / 2), round((width - size[1]) / 2)
         # Scaling only the part that is kept also keeps a long, thin image from growing huge.
-        box = (
-            left * image.width / width,
-            top * image.height / height,
-            (left + size[1]) * image.width / width,
-            (top + size[0]) * image.height / height,
-        )
-        return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR, box))
+        box = np.array([(left, top), (left + size[1], top + size[0])]) * image.size / (width, height)
+        return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR, tuple(box.flat)))

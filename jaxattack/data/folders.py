@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from jaxattack.data import arrays, photos, tables
-from jaxattack.data.dataset import Entry, Found
+from jaxattack.data.dataset import Entry, RawData
 from jaxattack.data.listing import Listing, list_files
 from jaxsweep.errors import InputError
 
@@ -15,13 +15,14 @@ SPLITS = {"train": ("train", "training"), "test": ("test", "testing", "val", "va
 UNREAD_PHOTOS = (".heic", ".heif", ".avif", ".gif")
 
 
-def read(source: Path, labels: Path | None, split: str, shape: arrays.Shape) -> Found:
+def read(source: Path, labels: Path | None, split: str, shape: arrays.Shape) -> RawData:
+    """The data in a folder or an archive, or beside a table of labels. No photo is decoded yet."""
     if source.is_file() and source.suffix.lower() in tables.SUFFIXES:
         source, labels = source.parent, source
     listing = list_files(source)
     pictures = _having(listing, photos.SUFFIXES)
     if labels:
-        return _with_table(pictures, [Entry(str(labels), lambda: labels.open("rb"))], split, required=True)
+        return _with_table(pictures, [Entry.of(labels)], split, required=True)
     if not pictures:
         return _arrays(source, listing, split, shape)
     try:
@@ -43,21 +44,17 @@ def read(source: Path, labels: Path | None, split: str, shape: arrays.Shape) -> 
 
 
 def _having(listing: Listing, suffixes: tuple[str, ...]) -> Listing:
-    return {
-        path: listing[path]
-        for path in sorted(listing, key=lambda path: path.parts)
-        if path.suffix.lower() in suffixes
-    }
+    paths = (path for path in listing if path.suffix.lower() in suffixes)
+    return {path: listing[path] for path in sorted(paths, key=lambda path: path.parts)}
 
 
-def _with_table(pictures: Listing, candidates: list[Entry], split: str, *, required: bool) -> Found:
+def _with_table(pictures: Listing, candidates: list[Entry], split: str, *, required: bool) -> RawData:
     """Labels from the one table that names the photos. Other tables are stray files."""
     named = [entry for entry in candidates if _stem(entry) in ("labels", *SPLITS[split], f"{split}_labels")]
     index, read, strays = tables.FileIndex(pictures), {}, []
     for entry in named or candidates:
         try:
-            with entry.open() as file:
-                read[entry.name] = tables.read_labels(file.read(), entry.name, index)
+            read[entry.name] = tables.read_labels(entry.read(), entry.name, index)
         except tables.NoImagesNamed as error:
             if named or required:
                 raise InputError(str(error)) from None
@@ -70,26 +67,22 @@ def _with_table(pictures: Listing, candidates: list[Entry], split: str, *, requi
     left_out = len(pictures) - len(labelled)
     notes = (f"{left_out:,} photos that {name} does not list were skipped",) if left_out else ()
     entries = [pictures[path] for path in labelled]
-    return Found(entries, np.array(list(labelled.values())), files=list(map(str, labelled)), notes=notes)
+    return RawData(entries, np.array(list(labelled.values())), files=list(map(str, labelled)), notes=notes)
 
 
 def _stem(entry: Entry) -> str:
     return Path(entry.name.rpartition(": ")[2]).stem.lower()
 
 
-def _class_folders(pictures: Listing, split: str) -> Found:
+def _class_folders(pictures: Listing, split: str) -> RawData:
     """Classes are the first level with several folders, below any wrappers and any train/test level."""
     paths, depth, is_split = list(pictures), 0, False
     while True:
         folders = _by_folder(paths, depth)
-        names = {name.lower(): name for name in folders}
-        if len(folders) > 1 and names.keys() <= {*SPLITS["train"], *SPLITS["test"]}:
+        parts = {name.lower(): inside for name, inside in folders.items()}
+        if len(folders) > 1 and parts.keys() <= {*SPLITS["train"], *SPLITS["test"]}:
             # A published test folder often has no labels; then the validation folder stands in.
-            labelled = {
-                name: folders[names[name]]
-                for name in names
-                if len(_by_folder(folders[names[name]], depth + 1)) > 1
-            }
+            labelled = {name: parts[name] for name in parts if len(_by_folder(parts[name], depth + 1)) > 1}
             paths = next((labelled[name] for name in SPLITS[split] if name in labelled), [])
             is_split = all(labelled.keys() & set(words) for words in SPLITS.values())
         elif len(folders) == 1 and any(len(path.parts) > depth + 2 for path in paths):
@@ -99,13 +92,9 @@ def _class_folders(pictures: Listing, split: str) -> Found:
         depth += 1
     paths = [path for found in folders.values() for path in found]
     outside = len(pictures) - len(paths)
-    notes = (
-        (f"{outside:,} photos outside the class folders were skipped",) if outside and not is_split else ()
-    )
-    labels = np.array([path.parts[depth] for path in paths])
-    return Found(
-        [pictures[path] for path in paths], labels, None, list(map(str, paths)), True, notes, is_split
-    )
+    notes = (f"{outside:,} photos in no class folder were skipped",) if outside and not is_split else ()
+    entries, labels = [pictures[path] for path in paths], np.array([path.parts[depth] for path in paths])
+    return RawData(entries, labels, files=[*map(str, paths)], by_class=True, notes=notes, is_split=is_split)
 
 
 def _by_folder(paths: list[PurePosixPath], depth: int) -> dict[str, list[PurePosixPath]]:
@@ -116,32 +105,19 @@ def _by_folder(paths: list[PurePosixPath], depth: int) -> dict[str, list[PurePos
     return folders
 
 
-def _arrays(source: Path, listing: Listing, split: str, shape: arrays.Shape) -> Found:
+def _arrays(source: Path, listing: Listing, split: str, shape: arrays.Shape) -> RawData:
     """The one .npz file, or the one pair of .npy files, that a source without photos holds."""
     singles = _having(listing, (".npy",))
     sets: dict[PurePosixPath, Entry | None] = dict.fromkeys(_having(listing, (".npz",)))
     for path in singles:
-        beside = arrays.label_file(
-            path.name, (other.name for other in singles if other.parent == path.parent)
-        )
+        beside = arrays.label_file(path.name, (each.name for each in singles if each.parent == path.parent))
         if beside and "label" not in path.stem.lower():
             sets[path] = singles[path.with_name(beside)]
     chosen = list(sets) if len(sets) == 1 else [path for path in sets if split in path.stem.lower()]
     if not sets:
         raise InputError(f"{source} holds no PNG or JPEG images, and no arrays with labels")
     if len(chosen) != 1:
-        raise InputError(
-            f"{source} holds several data sets, such as {' and '.join(map(str, list(sets)[:2]))}: pass one"
-        )
-    entry, labels = listing[chosen[0]], sets[chosen[0]]
-    if source.is_dir():
-        found = arrays.read(Path(entry.name), Path(labels.name) if labels else None, split, shape)
-    elif labels is None:
-        with entry.open() as file:
-            found = arrays.read_npz(file, split, shape, name=entry.name)
-    else:
-        with entry.open() as file, labels.open() as label_file:
-            pair = arrays.read_npy(file, entry.name), arrays.read_npy(label_file, labels.name)
-        found = arrays.checked(*pair, entry.name, shape)
+        raise InputError(f"{source} holds several data sets, such as {min(sets)} and {max(sets)}: pass one")
+    found = arrays.read(listing[chosen[0]], sets[chosen[0]], split, shape)
     is_split = all(any(part in path.stem.lower() for path in sets) for part in SPLITS)
     return dataclasses.replace(found, is_split=found.is_split or is_split)

@@ -17,14 +17,14 @@ from jaxattack.data.dataset import Entry
 from jaxsweep.errors import InputError
 
 Listing = dict[PurePosixPath, Entry]
-MOST_BYTES = 16 * 2**30  # that an archive may unpack to
-MOST_FILES = 2_000_000
+MAX_BYTES = 16 * 2**30  # that an archive may unpack to
+MAX_FILES = 2_000_000
 
 
 def list_files(source: Path) -> Listing:
     """Every file but hidden ones, by its path inside `source`."""
     if source.is_dir():
-        return _folder(source)
+        return _folder(source, PurePosixPath(), frozenset())
     try:
         # A tar file that ends with a zip file inside it would pass for one, so tar comes first.
         if tarfile.is_tarfile(source):
@@ -40,35 +40,27 @@ def _hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
-def _open(path: Path) -> IO[bytes]:
-    return path.open("rb")
-
-
-def _folder(root: Path) -> Listing:
+def _folder(root: Path, inside: PurePosixPath, above: frozenset[Path]) -> Listing:
     listing: Listing = {}
-
-    def visit(folder: Path, inside: PurePosixPath, above: frozenset[Path]) -> None:
-        if (real := folder.resolve()) in above:  # a link back up
-            return
-        with os.scandir(folder) as found:
-            children = [child for child in found if not _hidden(child.name)]
-        for child in children:
-            if child.is_dir():
-                visit(Path(child), inside / child.name, above | {real})
-            elif child.is_file() or not Path(child).exists():  # a broken link is reported when it is read
-                listing[inside / child.name] = Entry(child.path, functools.partial(_open, Path(child)))
+    if (real := (root / inside).resolve()) in above:  # a link back up
+        return listing
+    with os.scandir(root / inside) as found:
+        children = [child for child in found if not _hidden(child.name)]
+    for child in children:
+        if child.is_dir():
+            listing |= _folder(root, inside / child.name, above | {real})
+        elif child.is_file() or not Path(child).exists():  # a broken link is reported when it is read
+            listing[inside / child.name] = Entry.of(child.path)
         _check_size(root, len(listing), 0)
-
-    visit(root, PurePosixPath(), frozenset())
     return listing
 
 
 def _check_size(source: Path, files: int, size: int) -> None:
-    if files > MOST_FILES:
-        raise InputError(f"{source} holds more than {MOST_FILES:,} files, the most that is read")
-    if size > MOST_BYTES:
+    if files > MAX_FILES:
+        raise InputError(f"{source} holds more than {MAX_FILES:,} files, the most that is read")
+    if size > MAX_BYTES:
         raise InputError(
-            f"{source} unpacks to more than {MOST_BYTES >> 30} GiB: unpack it, and pass the folder"
+            f"{source} unpacks to more than {MAX_BYTES >> 30} GiB: unpack it, and pass the folder"
         )
 
 

@@ -12,27 +12,24 @@ from jaxsweep.errors import InputError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".webp", ".tif", ".tiff")
 FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "TIFF")  # the only decoders that a file may reach
-MOST_PIXELS = 80_000_000
+MAX_PIXELS = 80_000_000
 GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B")
 SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations that swap width and height
 
 
 @contextlib.contextmanager
 def _opened(entry: Entry) -> Iterator[Image.Image]:
-    too_large = InputError(
-        f"{entry.name} has more than {MOST_PIXELS // 10**6} megapixels, the most that is read"
-    )
     try:
         with entry.open() as file, Image.open(file, formats=FORMATS) as image:
-            if image.width * image.height > MOST_PIXELS:
-                raise too_large
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
             if image.mode == "F":
                 raise InputError(f"{entry.name} holds floats, whose range is unknown: use an .npz file")
             yield image
     except InputError:
         raise
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise InputError(f"{entry.name} is past the limit of {MAX_PIXELS // 10**6} megapixels") from None
     except Image.UnidentifiedImageError:
         raise InputError(f"{entry.name} is damaged, or not an image: remove or replace it") from None
     except Exception as error:  # decoders and archives raise many kinds

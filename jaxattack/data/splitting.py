@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxattack.data import MOST_BYTES, Dataset, open_data
+from jaxattack.data import MAX_BYTES, Dataset, open_data
 from jaxattack.data.dataset import LazyImages, rank_in_class
 
 HELD_OUT = 10  # one image in this many, of each class
@@ -30,10 +30,7 @@ def open_for_training(source: str, test_source: str | None, **options: Any) -> t
 def _rows(data: Dataset, rows: np.ndarray | None) -> Dataset:
     """Some rows, or all. They are decoded once if they fit in memory, and else in every epoch."""
     chosen = np.arange(len(data.labels)) if rows is None else rows
-    lazy = LazyImages(
-        lambda row: data.images[chosen[row]], (len(chosen), *data.images.shape[1:]), data.images.dtype
-    )
-    fits = 4 * np.prod(lazy.shape) <= MOST_BYTES
-    return dataclasses.replace(
-        data, images=data.images[chosen] if fits else lazy, labels=data.labels[chosen], files=None
-    )
+    shape = (len(chosen), *data.images.shape[1:])
+    lazy = LazyImages(lambda row: data.images[chosen[row]], shape, data.images.dtype)
+    images = data.images[chosen] if 4 * np.prod(shape) <= MAX_BYTES else lazy
+    return dataclasses.replace(data, images=images, labels=data.labels[chosen], files=None)

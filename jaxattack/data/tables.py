@@ -1,8 +1,6 @@
 """Labels in CSV files, as people and spreadsheets save them."""
 
 import collections
-import csv
-import io
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -10,9 +8,9 @@ from pathlib import PurePosixPath
 
 from jaxattack.data.photos import SUFFIXES as PHOTO_SUFFIXES
 from jaxsweep.errors import InputError
+from jaxsweep.text import decode, split_csv
 
 SUFFIXES = (".csv", ".tsv")
-DELIMITERS = ",;\t|"
 LABEL_HEADINGS = (
     *("label", "labels", "truelabel", "classid", "classindex", "labelid", "target", "class"),
     *("classname", "labelname", "category", "y"),
@@ -32,26 +30,13 @@ def plain(text: str) -> str:
 
 
 def heading(cell: str) -> str:
+    """A heading's letters and digits, in lower case."""
     return re.sub(r"[\W_]", "", cell.lower())
 
 
-def decode(content: bytes, name: str) -> str:
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f'{name} is not UTF-8 text: save it as "CSV UTF-8"') from None
-
-
 def split_rows(text: str, name: str) -> Rows:
-    """The rows that hold anything, split at the delimiter that most lines contain."""
-    lines = text.splitlines()[:1000]
-    delimiter = max(DELIMITERS[::-1], key=lambda mark: sum(mark in line for line in lines))
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    try:
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    except csv.Error as error:
-        raise InputError(f"{name}, line {reader.line_num}: {error}") from None
-    return [(line, cells) for line, cells in rows if any(cells) and not re.fullmatch("sep=.?", cells[0])]
+    """The rows of a CSV file that hold anything."""
+    return [(line, cells) for line, cells in enumerate(split_csv(text, name)[0], 1) if any(cells)]
 
 
 class FileIndex:
@@ -67,6 +52,7 @@ class FileIndex:
                 self.by_name[plain(name)].append((folders, path))
 
     def find(self, cell: str) -> list[PurePosixPath]:
+        """Every photo that a cell could mean."""
         cell = cell.replace("\\", "/").removeprefix("./")
         if cell in self.whole:
             return [self.whole[cell]]

@@ -70,6 +70,7 @@ def move_limit(system: "System", earlier: Path | None, max_moves: int | None) ->
 
 
 def print_rows(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Print records as a table, unless there are none."""
     from jaxopt_ima.reports.summary import table
 
     if rows:
@@ -77,6 +78,7 @@ def print_rows(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def print_loads(design: "Design") -> None:
+    """Print a design's load on each partition and node, and its moves."""
     from jaxopt_ima.reports.summary import units_line
 
     print_rows(f"Partitions{units_line(design.system)}", design.load_rows("tasks"))
@@ -87,6 +89,7 @@ def print_loads(design: "Design") -> None:
 
 
 def broken_rules(design: "Design", most: int | None = None) -> str:
+    """A design's violations, a line each; at most `most` of them."""
     lines = [f"  {violation.rule}: {violation.message}" for violation in design.violations]
     more = [f"  and {len(lines) - most} more"] if most and lines[most:] else []
     return "\n".join(lines[:most] + more)

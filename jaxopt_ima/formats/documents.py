@@ -3,20 +3,24 @@
 import json
 import tomllib
 from collections import Counter
-from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from jaxsweep.errors import InputError
+from jaxsweep.text import decode
 
 MAX_BYTES = 16_000_000
 MAX_DEPTH = 16
 MAX_VALUES = 2_000_000  # in a YAML file once its aliases are expanded, and cells in a table
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+TOO_MANY = f"holds more than {MAX_VALUES:,} values"
 
 
 def read_bytes(path: Path) -> bytes:
+    """The content of a file of at most `MAX_BYTES`."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -28,15 +32,9 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    try:
-        text = read_bytes(path).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}: line {line} is not UTF-8 text; save the file as UTF-8") from None
-    if not text.strip():
+    """The text of a file that is not empty."""
+    if not (text := decode(read_bytes(path), str(path))).strip():
         raise InputError(f"{path}: the file is empty")
-    if text.lstrip().startswith("```"):
-        raise InputError(f"{path}: starts with a Markdown code fence; delete the lines with ```")
     return text
 
 
@@ -48,24 +46,36 @@ def read_document(path: Path) -> dict[str, Any]:
     text = read_text(path).replace("\xa0", " ").replace("\r\n", "\n").replace("\r", "\n")
     try:
         document = parse(text)
+        _check_size(document)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise InputError(f"{path}: {place}: {error.msg} (JSON has no comments or trailing commas)") from None
+    except yaml.MarkedYAMLError as error:
+        row = error.problem_mark.line if error.problem_mark else 0
+        shown = "".join(text.splitlines()[row : row + 1])[:60]
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise InputError(f"{path}: line {row + 1}: {cause}, in {shown!r}") from None
     except RecursionError:
         raise InputError(f"{path}: {TOO_DEEP}") from None
     except ArithmeticError:
         raise InputError(f"{path}: a number's exponent is out of range") from None
-    except ValueError as error:
-        raise InputError(f"{path}: {error}") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{path}: {str(error).splitlines()[0]}") from None
     if not isinstance(document, dict):
         raise InputError(f"{path}: expected a mapping with keys such as tasks and partitions")
-    layer: list[Any] = [document]
-    for _ in range(MAX_DEPTH):
-        inner = (value for outer in layer for value in (outer.values() if isinstance(outer, dict) else outer))
-        layer = [value for value in inner if isinstance(value, dict | list)]
-    if layer:
-        raise InputError(f"{path}: {TOO_DEEP}")
     return document
+
+
+def _check_size(document: Any) -> None:
+    """Walk breadth first, which expands YAML's aliases."""
+    layer, count = [document], 0
+    for _ in range(MAX_DEPTH):
+        layer = [value for value in layer if isinstance(value, dict | list)]
+        if (count := count + sum(map(len, layer))) > MAX_VALUES:
+            raise ValueError(TOO_MANY)
+        layer = [value for outer in layer for value in (outer.values() if isinstance(outer, dict) else outer)]
+    if any(isinstance(value, dict | list) for value in layer):
+        raise ValueError(TOO_DEEP)
 
 
 def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -86,67 +96,42 @@ def _toml(text: str) -> Any:
 
 
 def _yaml(text: str) -> Any:
-    """Built from the parser's events, since PyYAML's loaders limit neither depth nor aliases."""
-    import yaml
-
-    anchors: dict[str, tuple[Any, int]] = {}
-    count = 0
-
-    def children(depth: int) -> Iterator[Any]:
-        while not isinstance(event := next(events), yaml.CollectionEndEvent | yaml.DocumentEndEvent):
-            yield build(event, depth)
-
-    def build(event: Any, depth: int) -> Any:
-        nonlocal count
-        line, before = f"line {event.start_mark.line + 1}", count
-        if depth > MAX_DEPTH or count > MAX_VALUES:
-            raise ValueError(TOO_DEEP if depth > MAX_DEPTH else f"holds more than {MAX_VALUES:,} values")
-        count += 1
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in anchors:
-                raise ValueError(f"{line}: no anchor &{event.anchor} is complete before this alias")
-            value, size = anchors[str(event.anchor)]
-            count += size
-            return value
-        if isinstance(event, yaml.ScalarEvent):
-            value = (
-                None
-                if event.implicit[0] and event.value in ("", "~", "null", "Null", "NULL")
-                else event.value
-            )
-        else:
-            value = list(children(depth + 1))
-            value = _merged(value, line) if isinstance(event, yaml.MappingStartEvent) else value
-        if event.anchor:
-            anchors[event.anchor] = value, count - before
-        return value
-
-    events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    try:
-        starts = (event for event in events if isinstance(event, yaml.DocumentStartEvent))
-        documents = [value for _ in starts for value in children(0) if value is not None]
-    except yaml.MarkedYAMLError as error:
-        row = error.problem_mark.line if error.problem_mark else 0
-        shown = "".join(text.splitlines()[row : row + 1])[:60]
-        raise ValueError(f"line {row + 1}: {error.problem}, in {shown!r}") from None
-    except yaml.YAMLError as error:
-        raise ValueError(str(error).splitlines()[0]) from None
+    documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     if len(documents) > 1:
         raise ValueError("holds several YAML documents; delete the --- between them")
     return documents[0] if documents else None
 
 
-def _merged(entries: list[Any], line: str) -> dict[str, Any]:
-    """A YAML mapping from its keys and values in turn, with what `<<` brings in."""
-    if not all(isinstance(key, str) for key in entries[::2]):
-        raise ValueError(f"{line}: a key must be plain text")
-    try:
-        mapping = _mapping(list(zip(entries[::2], entries[1::2])))
-    except ValueError as error:
-        raise ValueError(f"{line}: {error}") from None
-    bases = mapping.pop("<<", [])
-    for base in bases if isinstance(bases, list) else [bases]:
-        if not isinstance(base, dict):
-            raise ValueError(f"{line}: << needs a mapping")
-        mapping = base | mapping
-    return mapping
+class _Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[misc]
+    """PyYAML's loader that leaves scalars as text, with null, merge keys and our limits added."""
+
+    depth = count = 0
+
+    def descend_resolver(self, parent: Any, index: Any) -> None:
+        """Called for each node as it is parsed: libyaml would recurse until the stack overflows."""
+        self.depth, self.count = self.depth + 1, self.count + 1
+        if self.depth > MAX_DEPTH + 1 or self.count > MAX_VALUES:
+            raise ValueError(TOO_MANY if self.count > MAX_VALUES else TOO_DEEP)
+
+    def ascend_resolver(self) -> None:
+        self.depth -= 1
+
+    def construct_scalar(self, node: Any) -> str | None:
+        return None if not node.style and node.value in ("", "~", "null", "Null", "NULL") else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[str, Any]:
+        pairs = self.construct_pairs(node)
+        try:
+            if not all(isinstance(key, str) for key, _ in pairs):
+                raise ValueError("a key must be plain text")
+            mapping = _mapping(pairs)
+            bases = mapping.pop("<<", [])
+            for base in bases if isinstance(bases, list) else [bases]:
+                if not isinstance(base, dict):
+                    raise ValueError("<< needs a mapping")
+                mapping, self.count = base | mapping, self.count + len(base)
+                if self.count > MAX_VALUES:
+                    raise ValueError(TOO_MANY)
+        except ValueError as error:
+            raise ValueError(f"line {node.start_mark.line + 1}: {error}") from None
+        return mapping

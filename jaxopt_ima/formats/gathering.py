@@ -13,9 +13,10 @@ from jaxopt_ima.formats import layouts, tables
 from jaxopt_ima.formats.documents import read_document
 from jaxopt_ima.formats.sheets import TEXT_TABLES, WORKBOOKS, Grid, open_workbook, read_csv
 from jaxopt_ima.formats.tables import Table, log
-from jaxopt_ima.formats.units import EXACT, QUANTITIES, digits, scale
+from jaxopt_ima.formats.units import QUANTITIES, digits, scale
 from jaxopt_ima.spec.system import FIELDS, GROUPS, MAX_ROWS, REQUIRED, as_name
 from jaxsweep.errors import InputError, suggest
+from jaxsweep.numbers import EXACT
 
 SETTINGS = {"units": ("time", "memory"), "weights": ("tasks", "partitions")}
 PARTS = (*FIELDS, *GROUPS, *SETTINGS)  # those that define names come first
@@ -25,6 +26,8 @@ Sources = Mapping[str, Callable[[], Grid]]
 
 @dataclasses.dataclass(frozen=True)
 class Gathered:
+    """A system's data before validation, and where it came from."""
+
     data: dict[str, Any]
     tables: dict[str, Table]  # the parts of `data` that came from grids
 
@@ -122,9 +125,8 @@ def _referenced(
 
 
 def _has_headings(grid: Grid, part: str, columns: Mapping[str, str]) -> bool:
-    return set(REQUIRED[part]) <= set(
-        tables.find_headings(grid, part, _columns_of(part, columns))[1].values()
-    )
+    _, fields = tables.find_headings(grid, part, _columns_of(part, columns))
+    return set(REQUIRED[part]) <= set(fields.values())
 
 
 def _read_parts(path: Path, gathered: Gathered, sources: Sources, columns: Mapping[str, str]) -> None:
@@ -185,9 +187,7 @@ def _check_used(path: Path, gathered: Gathered, columns: Mapping[str, str]) -> N
     """A mistyped heading must not drop an optional field unseen."""
     for key, heading in columns.items():
         part, _, field = key.rpartition(".")
-        used = [
-            table.headings.get(field, "") for name, table in gathered.tables.items() if part in ("", name)
-        ]
+        used = [each.headings.get(field, "") for name, each in gathered.tables.items() if part in ("", name)]
         if heading and not any(tables.words(text).startswith(tables.words(heading)) for text in used):
             raise InputError(f"{path}: column {key}={heading}: no table has the heading {heading!r}")
 

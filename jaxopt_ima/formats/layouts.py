@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from jaxopt_ima.formats.numbers import NumberReader
 from jaxopt_ima.formats.sheets import Cell, Grid
 from jaxopt_ima.formats.tables import DASHES, TOTAL, Table, log, words
 from jaxsweep.errors import InputError
+from jaxsweep.numbers import NumberReader
 
 _MEMBER = re.compile(
     r"((task|partition|name|member|item|replica)s? ?\w?|first|second|third|[a-z])", re.IGNORECASE
@@ -23,16 +23,10 @@ def read_matrix(grid: Grid, names: Collection[str]) -> Table:
     def name_in(cell: Cell) -> str:
         return str(cell) if str(cell) in names else spellings.get(str(cell).casefold(), str(cell))
 
-    wide = (
-        number
-        for number, row in grid.rows.items()
-        if sum(name_in(cell) in names for cell in row.values()) > 1
-    )
-    top = next(wide, None)
+    named = {at: [key for key in row if name_in(row[key]) in names] for at, row in grid.rows.items()}
+    top = next((number for number, columns in named.items() if len(columns) > 1), None)
     body = {number: row for number, row in grid.rows.items() if top and number > top}
-    labels = Counter(
-        column for row in body.values() for column, cell in row.items() if name_in(cell) in names
-    )
+    labels = Counter(column for number in body for column in named[number])
     if top is None or not labels:
         raise InputError(
             f"{grid.source}: expected the columns from, to and delay, or a matrix labelled by partitions"

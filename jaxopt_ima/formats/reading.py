@@ -34,8 +34,16 @@ WORDING = {
 def load(path: StrPath, columns: Mapping[str, str] | None = None) -> System:
     """Read a system from JSON, YAML, TOML, an xlsx workbook or a folder of CSV tables.
 
-    `columns` maps a field, such as "wcet" or "tasks.wcet", to its heading in the user's tables. Raises
-    InputError with a line for each fault. Ignored columns are logged to the logger "jaxopt_ima".
+    Args:
+        path: the file or folder.
+        columns: maps a field, such as "wcet" or "tasks.wcet", to its heading in the user's tables.
+
+    Returns:
+        The validated system, with exact decimals in its own units. Columns that were not read are
+        logged to the logger "jaxopt_ima".
+
+    Raises:
+        InputError: with a line for each fault, which names its file, row and field.
     """
     gathered = gather(Path(path), columns or {})
     data = _without_blanks(gathered.data)
@@ -50,11 +58,17 @@ def load(path: StrPath, columns: Mapping[str, str] | None = None) -> System:
 
 
 def example() -> System:
-    """The paper's system: 18 tasks, 7 partitions and 3 nodes."""
+    """The paper's system: 18 tasks, 7 partitions and 3 nodes.
+
+    >>> import jaxopt_ima as ima
+    >>> len(ima.example().tasks)
+    18
+    """
     return load(Path(__file__).parents[1] / "data" / "paper.json")
 
 
 def refusal(lines: list[str]) -> InputError:
+    """One error for many faults, a line each."""
     more = [f"and {len(lines) - MAX_SHOWN:,} more"] if len(lines) > MAX_SHOWN else []
     return InputError("\n".join(lines[:MAX_SHOWN] + more))
 
@@ -119,9 +133,8 @@ def _lines(path: str, gathered: Gathered, faults: list[Fault]) -> list[str]:
             name = as_name(row.get("name")) if isinstance(row, dict) else ""
             where += f" row {numbers[0]}" + (f" ({name[:40]})" if name and name.isprintable() else "")
         elif numbers:
-            where += f" rows {', '.join(numbers[:8])}" + (
-                f" and {len(numbers) - 8} more" if numbers[8:] else ""
-            )
+            more = f" and {len(numbers) - 8} more" if numbers[8:] else ""
+            where += f" rows {', '.join(numbers[:8])}{more}"
         heading = table.headings.get(field, field) if table else field
         label = field if heading.casefold() == field.casefold() else f"{field} (column {heading!r})"
         lines.append(f"{where}, {label}: {text}" if field else f"{where}: {text}")

@@ -22,17 +22,14 @@ class _Generator(GenerateJsonSchema):
 
 
 def json_schema() -> dict[str, Any]:
+    """The schema of a JSON, YAML or TOML system, in which a path may stand for each table."""
     schema = System.model_json_schema(schema_generator=_Generator)
     fields = schema["properties"]
     path = {"type": "string", "description": "The path of a CSV or xlsx table; book.xlsx#Sheet picks a sheet"}
     for table in (*FIELDS, *GROUPS):
         fields[table] = {"anyOf": [fields[table], path]}
-    headings = "Your tables' own headings by field, such as {wcet: Execution}"
-    fields["columns"] = {
-        "type": "object",
-        "additionalProperties": {"type": "string"},
-        "description": headings,
-    }
+    about = "Your tables' own headings by field, such as {wcet: Execution}"
+    fields["columns"] = {"type": "object", "additionalProperties": {"type": "string"}, "description": about}
     fields["$schema"] = {"type": "string"}
     needs = [{"required": ["tasks"]}, {"required": ["nodes"]}]
     return {"$schema": _Generator.schema_dialect, **schema, "anyOf": needs}

@@ -1,20 +1,21 @@
 """CSV files and the sheets of xlsx workbooks, as grids of cells."""
 
-import csv
+import contextlib
 import dataclasses
+import functools
 import io
-import itertools
 import re
 import unicodedata
 import warnings
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from jaxopt_ima.formats.documents import MAX_BYTES, MAX_VALUES, read_bytes, read_text
 from jaxsweep.errors import InputError
+from jaxsweep.text import split_csv
 
 TEXT_TABLES = (".csv", ".tsv")
 WORKBOOKS = (".xlsx", ".xlsm")
@@ -25,6 +26,8 @@ Cell = str | Decimal  # a number only where a workbook stores one; blank is ""
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
+    """The cells of one CSV file or sheet."""
+
     source: str  # the file, and the sheet, for messages
     rows: dict[int, dict[int, Cell]]  # what isn't blank, by row number from 1 and column from 0
     separator: str = ""  # of a CSV file, like the next
@@ -32,71 +35,53 @@ class Grid:
 
 
 def read_csv(path: Path) -> Grid:
-    text = read_text(path)
-
-    def parse(separator: str, strict: bool = False) -> Any:
-        return csv.reader(
-            io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True, strict=strict
-        )
-
-    try:
-        # Decimal commas and lists in a cell split some rows, but only the separator splits the headings too.
-        separator = max(
-            "\t;,", key=lambda mark: sum(len(row) > 1 for row in itertools.islice(parse(mark), 50))
-        )
-        rows = _filled(str(path), parse(separator))
-    except csv.Error as error:
-        raise InputError(f"{path}: {error}; is a quote left open?") from None
-    try:
-        list(parse(separator, strict=True))
-    except csv.Error as error:
-        if "end of data" in str(error):  # the open quote has swallowed the rows below it
-            raise InputError(f"{path} row {max(rows, default=1)}: a quote is never closed") from None
-    if text.startswith("sep="):
-        del rows[1]
-    return Grid(str(path), rows, separator, tuple(map(len, parse(separator))))
+    """The cells of a CSV file, whichever its separator."""
+    rows, separator = split_csv(read_text(path), str(path))
+    return Grid(str(path), _filled(str(path), rows), separator, tuple(map(len, rows)))
 
 
 def open_workbook(path: Path) -> dict[str, Callable[[], Grid]]:
     """For each sheet's name, a function that reads it."""
     import openpyxl
+    from openpyxl.worksheet.cell_range import CellRange
 
     content = read_bytes(path)
+    workbook = functools.cache(lambda **mode: openpyxl.load_workbook(io.BytesIO(content), **mode))
 
-    def guarded(read: Callable[[], Any]) -> Any:
-        try:
-            with warnings.catch_warnings(
-                action="ignore"
-            ):  # of styles and extensions, which don't matter here
-                return read()
-        except InputError:
-            raise
-        except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise
-            cause = str(error) if content else "the file is empty"
-            raise InputError(f"{path}: not a readable xlsx workbook ({cause})") from None
-
-    def workbook(data_only: bool) -> Any:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED:
-                raise InputError(f"{path}: unpacks to more than the limit of {MAX_UNPACKED // 10**6} MB")
-        return openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=data_only)
-
+    @_reading(path)
     def grid(name: str) -> Grid:
-        source, sheet = f"{path}, sheet {name}", formulas[name]
+        source, sheet = f"{path}, sheet {name}", workbook(read_only=True)[name]
         sheet.reset_dimensions()  # some writers state them wrongly
         rows = _filled(source, sheet.iter_rows(values_only=True))
-        with sheet._get_source() as file:  # a read-only sheet has no other way to its merged cells
-            xml = file.read()
         if re.search(rb"<(\w+:)?f[ >/]", xml):
-            _use_saved_values(rows, workbook(data_only=True)[name])
-        _fill_merged(rows, xml)
+            _use_saved_values(rows, workbook(read_only=True, data_only=True)[name])
+        # A cell merged down several rows holds for each of them. Only the slow mode shows merged cells.
+        for cells in workbook()[name].merged_cells.ranges if merged else ():
+            if (value := rows.get(cells.min_row, {}).get(cells.min_col - 1)) is not None:
+                for number in rows.keys() & range(cells.min_row, cells.max_row + 1):
+                    rows[number] = dict(sorted({**rows[number], cells.min_col - 1: value}.items()))
         return Grid(source, rows)
 
-    def reader(name: str) -> Callable[[], Grid]:
-        return lambda: guarded(lambda: grid(name))
+    with _reading(path), zipfile.ZipFile(io.BytesIO(content)) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED:
+            raise InputError(f"{path}: unpacks to more than the limit of {MAX_UNPACKED // 10**6} MB")
+        xml = b"".join(map(archive.read, archive.namelist()))
+        merged = [CellRange(ref.decode()).size for ref in re.findall(rb'mergeCell ref="([^"]+)"', xml)]
+        if sum(size["rows"] * size["columns"] for size in merged) > MAX_VALUES:
+            raise InputError(f"{path}: merges more than {MAX_VALUES:,} cells")
+        titles = [sheet.title for sheet in workbook(read_only=True).worksheets]
+    return {title: functools.partial(grid, title) for title in titles}
 
-    formulas = guarded(lambda: workbook(data_only=False))
-    return {sheet.title: reader(sheet.title) for sheet in formulas.worksheets}
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which don't matter here
+            yield
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise
+        raise InputError(f"{path}: not a readable xlsx workbook ({error})") from None
 
 
 def _use_saved_values(rows: dict[int, dict[int, Cell]], sheet: Any) -> None:
@@ -110,18 +95,6 @@ def _use_saved_values(rows: dict[int, dict[int, Cell]], sheet: Any) -> None:
                 del rows[number][column]
         if not rows.get(number):
             rows.pop(number, None)
-
-
-def _fill_merged(rows: dict[int, dict[int, Cell]], xml: bytes) -> None:
-    """A cell merged down several rows holds for each of them."""
-    from openpyxl.utils import column_index_from_string
-
-    last = max(rows, default=0)
-    for letters, top, bottom in re.findall(rb'mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"', xml):
-        column = column_index_from_string(letters.decode()) - 1
-        if (value := rows.get(int(top), {}).get(column)) is not None:
-            for number in rows.keys() & range(int(top), min(int(bottom), last) + 1):
-                rows[number] = dict(sorted({**rows[number], column: value}.items()))
 
 
 def _filled(source: str, lines: Iterable[Iterable[Any]]) -> dict[int, dict[int, Cell]]:

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from jaxopt_ima.formats.numbers import NumberReader
 from jaxopt_ima.formats.sheets import Cell, Grid
 from jaxopt_ima.formats.units import QUANTITIES, UNSCALED, scale
 from jaxopt_ima.spec.system import FIELDS, MAX_ROWS, REQUIRED, Fault
 from jaxsweep.errors import InputError
+from jaxsweep.numbers import NumberReader
 
 log = logging.getLogger("jaxopt_ima")
 
@@ -33,6 +33,8 @@ TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 
 @dataclasses.dataclass
 class Table:
+    """The records of one grid, with what messages need to point at a cell."""
+
     source: str
     rows: list[Any] = dataclasses.field(default_factory=list)
     numbers: list[int] = dataclasses.field(default_factory=list)  # each row's number in the file
@@ -41,6 +43,7 @@ class Table:
     faults: list[Fault] = dataclasses.field(default_factory=list)
 
     def add(self, kind: str, number: int, cells: Mapping[str, Cell], read: NumberReader) -> None:
+        """Append the record in row `number`. A cell that is no number becomes one of `faults`."""
         if len(self.rows) == MAX_ROWS[kind]:
             raise self.too_long(kind)
         row: dict[str, Any] = {}
@@ -58,6 +61,7 @@ class Table:
 
 
 def words(heading: Cell) -> str:
+    """A heading in lower case, with single spaces in place of its punctuation."""
     return " ".join(re.findall(r"[^\W_]+", str(heading).casefold())) or str(heading)
 
 
@@ -123,24 +127,15 @@ def find_headings(grid: Grid, kind: str, columns: Mapping[str, str]) -> tuple[in
 
 
 def _check_headings(
-    source: str,
-    kind: str,
-    headings: Mapping[int, Cell],
-    fields: Mapping[int, str],
-    columns: Mapping[str, str],
+    source: str, kind: str, headings: Mapping[int, Cell], fields: dict[int, str], columns: Mapping[str, str]
 ) -> None:
-    extra = {
-        words(_split_unit(str(cell))[0]): str(cell)
-        for column, cell in headings.items()
-        if column not in fields
-    }
+    unread = [str(cell) for column, cell in headings.items() if column not in fields]
+    extra = {words(_split_unit(heading)[0]): heading for heading in unread}
     faults = []
     for field in FIELDS[kind]:
         matched = [repr(str(headings[column])) for column in fields if fields[column] == field]
-        near = [
-            extra[text]
-            for text in difflib.get_close_matches(field, extra, n=1, cutoff=0.75 if len(field) < 5 else 0.8)
-        ]
+        cutoff = 0.75 if len(field) < 5 else 0.8  # one wrong letter
+        near = [extra[text] for text in difflib.get_close_matches(field, extra, 1, cutoff)]
         if len(matched) > 1:
             faults.append(f"the columns {' and '.join(matched)} both give {field}; rename one")
         elif not matched and near and columns.get(field) != "":
@@ -151,8 +146,8 @@ def _check_headings(
             faults.append(f"no column gives {field}; pass --column {field}=HEADING (found: {found})")
     if faults:
         raise InputError("\n".join(f"{source}: {fault}" for fault in faults))
-    if ignored := [repr(str(cell)) for column, cell in headings.items() if column not in fields]:
-        log.warning("%s: ignoring the columns %s", source, ", ".join(ignored))
+    if unread:
+        log.warning("%s: ignoring the columns %s", source, ", ".join(map(repr, unread)))
 
 
 def _split_unit(heading: str) -> tuple[str, str]:

@@ -1,9 +1,10 @@
 """The units that headings may name, and that export converts to seconds and bytes."""
 
-import decimal
 import unicodedata
 from decimal import Decimal
 from fractions import Fraction
+
+from jaxsweep.numbers import EXACT
 
 SCALES = {
     "time": {
@@ -21,7 +22,6 @@ SCALES = {
 # Units that have no scale here, but must not be taken for the system's own.
 UNSCALED = ("cycles", "ticks", "min", "hz", "%", "bit", "bits", "kbit", "mbit", "words", "pages")
 QUANTITIES = {"memory": "memory", **dict.fromkeys(("wcet", "period", "deadline", "frame"), "time")}
-EXACT = decimal.Context(prec=200)  # more digits than a sum or product of two numbers of a system has
 
 
 def scale(quantity: str, label: str | None) -> Fraction | None:

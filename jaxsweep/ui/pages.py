@@ -16,6 +16,7 @@ def new_figure(width: float = 6.0, height: float = 3.6) -> Figure:
 
 
 def save_figure(path: StrPath, figure: Figure) -> None:
+    """Write a figure as PNG, atomically."""
     with atomic(path) as file:
         figure.savefig(file, format="png")
 
@@ -26,6 +27,7 @@ def png_uri(png: bytes) -> str:
 
 
 def figure_uri(figure: Figure) -> str:
+    """The `src` of a figure, as an embedded PNG."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png")
     return png_uri(buffer.getvalue())

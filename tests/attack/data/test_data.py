@@ -216,7 +216,7 @@ def test_damaged_and_oversized_files_are_named(pets, monkeypatch):
     (pets / "dog/1.PNG").write_bytes((pets / "dog/1.PNG").read_bytes()[:80])
     with pytest.raises(InputError, match=r"1\.PNG can't be read"):
         load_data(pets)
-    monkeypatch.setattr(photos, "MOST_PIXELS", 47)
+    monkeypatch.setattr(photos, "MAX_PIXELS", 47)
     with pytest.raises(InputError, match="megapixels"):
         open_data(pets)
 

@@ -1,0 +1,40 @@
+"""Text files and CSV tables, as people and spreadsheets save them."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+from jaxsweep.errors import InputError
+
+SEPARATORS = "|\t;,"  # the rarer in ordinary text first, so that it wins a tie
+SAMPLE = 200  # rows that choose the separator: more than any title block
+
+
+def decode(content: bytes, source: str) -> str:
+    """A file's UTF-8 text. `source` names the file in the message if it is something else."""
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f'{source} is not UTF-8 text: save it as UTF-8 ("CSV UTF-8" in Excel)') from None
+
+
+def split_csv(text: str, source: str) -> tuple[list[list[str]], str]:
+    """A table's rows of stripped cells, blank rows included, and the separator that splits the most rows.
+
+    Decimal commas and lists in a cell split some rows, but only the separator splits the headings too.
+    """
+    text = re.sub(r"\Asep=.?", "", text) + "\n\n\n"  # Excel's hint is no row; an open quote swallows the end
+
+    def rows(separator: str) -> Iterator[list[str]]:
+        return csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+
+    try:
+        separator = max(SEPARATORS, key=lambda mark: sum(len(row) > 1 for row in islice(rows(mark), SAMPLE)))
+        table = [[cell.strip() for cell in row] for row in rows(separator)]
+    except csv.Error as error:
+        raise InputError(f"{source}: {error}; is a quote left open?") from None
+    if table[-1]:
+        raise InputError(f"{source} row {len(table)}: a quote is never closed")
+    return table, separator
