@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxsweep.errors import InputError, suggest
+from jaxsweep.numbers import parse_value
 
 
 class Registry(Mapping[str, type]):
@@ -57,20 +58,6 @@ def require_parameters(kinds: Sequence[type], names: Iterable[str]) -> None:
         if name not in known:
             owners = " or ".join(dict.fromkeys(kind.__name__ for kind in kinds))
             raise InputError(f"{name!r} is no parameter of {owners}: {suggest(name, known)}")
-
-
-def parse_value(text: str) -> Any:
-    """A parameter as typed: a number, `inf`, a fraction such as 8/255, a truth value or a word."""
-    text = text.strip()
-    numerator, slash, denominator = text.partition("/")
-    try:
-        if text.lower() in ("true", "false"):
-            return text.lower() == "true"
-        if slash:
-            return float(numerator) / float(denominator)
-        return int(text) if text.lstrip("+-").isdecimal() else float(text)
-    except (ValueError, ZeroDivisionError):
-        return text
 
 
 def parse_assignments(assignments: list[str] | None, option: str) -> dict[str, str]:

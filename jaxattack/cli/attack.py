@@ -13,7 +13,8 @@ from jaxattack.attacks import ATTACKS
 from jaxattack.cli.options import Inputs, with_inputs
 from jaxsweep.errors import InputError, suggest
 from jaxsweep.files import to_json
-from jaxsweep.registry import parse_settings, parse_value
+from jaxsweep.numbers import parse_value
+from jaxsweep.registry import parse_settings
 from jaxsweep.ui.cli import JsonOption, SeedOption, SetOption
 from jaxsweep.ui.terminal import print_table
 

@@ -10,7 +10,7 @@ import typer
 from jaxattack.cli.options import Inputs, with_inputs
 from jaxsweep.errors import InputError
 from jaxsweep.files import to_json
-from jaxsweep.registry import parse_value
+from jaxsweep.numbers import parse_value
 from jaxsweep.ui.cli import JsonOption, SeedOption
 from jaxsweep.ui.terminal import print_table
 

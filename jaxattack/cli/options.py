@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from jaxsweep.errors import InputError
+from jaxsweep.numbers import parse_numbers
 
 if TYPE_CHECKING:
     from jaxattack.driver.opening import Subject
@@ -88,8 +88,8 @@ class Inputs(DataOptions):
         onnx = {
             "layout": self.layout,
             "input_range": self.input_range,
-            "mean": _numbers("--mean", self.mean),
-            "deviation": _numbers("--deviation", self.deviation),
+            "mean": parse_numbers("--mean", self.mean),
+            "deviation": parse_numbers("--deviation", self.deviation),
             "output": self.onnx_output,
         }
         data = {field.name: getattr(self, field.name) for field in dataclasses.fields(DataOptions)}
@@ -97,13 +97,6 @@ class Inputs(DataOptions):
         return open_subject(
             self.model if model is None else model, self.data, given, data, self.allow_chance, batch_size
         )
-
-
-def _numbers(option: str, text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(number) for number in text.split(",")]
-    except ValueError:
-        raise InputError(f"{option} must be numbers with commas between them, not {text!r}") from None
 
 
 def with_inputs(command: Callable[..., None]) -> Callable[..., None]:
