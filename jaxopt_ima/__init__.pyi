@@ -20,7 +20,7 @@ from .reports.export import configuration as configuration
 from .solving.choice import allocation_of as allocation_of
 from .solving.choice import choose as choose
 from .solving.saved import check as check
-from .solving.solver import Solution as Solution
+from .solving.solution import Solution as Solution
 from .solving.solver import solve as solve
 from .spec.design import Design as Design
 from .spec.generator import generate as generate

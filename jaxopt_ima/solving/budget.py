@@ -8,10 +8,10 @@ import threading
 import time
 from collections.abc import Iterator
 
-_GRACE = 0.5  # seconds
+_GRACE = 0.5  # seconds: enough for a first allocation, and too short to annoy
 
 
-class Spent(Exception):
+class BudgetExhausted(Exception):
     """A budget ran out."""
 
 
@@ -36,7 +36,7 @@ class Budget:
         """A budget that ends after `share` of the time that is left, and within `seconds`."""
         return Budget(time.monotonic() + min(share * self.seconds, seconds), work, self.interrupt)
 
-    def anew(self, seconds: float) -> "Budget":
+    def restarted(self, seconds: float) -> "Budget":
         """A budget that shares only Ctrl-C with this one."""
         return Budget(time.monotonic() + seconds, math.inf, self.interrupt)
 
@@ -45,9 +45,10 @@ class Budget:
         return Budget(time.monotonic() + _GRACE, self.work) if self.interrupt.is_set() else self
 
     def spend(self, work: float = 0.0) -> None:
+        """Count nominal seconds, and raise BudgetExhausted if work or time has run out."""
         self.work -= work
         if self.work < 0 or not self.seconds:
-            raise Spent
+            raise BudgetExhausted
 
 
 @contextlib.contextmanager

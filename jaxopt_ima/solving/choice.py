@@ -30,8 +30,14 @@ def choose(
 ) -> dict[str, int]:
     """The index of one point on each front that isn't empty.
 
-    A level's pick is a point's number from 1, "utilization" or "cost" for the least of that, or "balanced",
-    the default. Given an earlier allocation `origin`, the default is balanced among those that move least.
+    Args:
+        solution: As `solve` gives it.
+        picks: For "tasks" and for "partitions": a point's number from 1, "utilization" or "cost" for the
+            best of that objective, or "balanced", the default.
+        origin: An earlier allocation. The default is then balanced among the points that move least.
+
+    Returns:
+        Indices from 0 by level, for `allocation_of`.
     """
     chosen = {}
     for level in solution:
@@ -50,7 +56,12 @@ def choose(
 def allocation_of(solution: Solution, chosen: Mapping[str, int] | None = None) -> dict[str, dict[str, str]]:
     """The allocation at the `chosen` points, by default the recommended ones.
 
-    A level with no feasible allocation gives its least-violating one, which `check` will reject.
+    Args:
+        solution: As `solve` gives it.
+        chosen: An index into each level's front, as `choose` gives them.
+
+    Returns:
+        What `check` takes. A level with no feasible allocation gives its least-violating one.
     """
     indices = choose(solution) if chosen is None else chosen
     found = {
@@ -60,7 +71,7 @@ def allocation_of(solution: Solution, chosen: Mapping[str, int] | None = None) -
 
 
 def _balanced(front: Sequence[Point], origin: Mapping[str, str]) -> int:
-    """The point nearest the ideal one, with each objective as a share of its worst value on the front.
+    """The point nearest the ideal one (compromise programming), each objective as a share of its worst.
 
     Scaling by the front's range instead would pay any price in one objective for a trifle in the other.
     """

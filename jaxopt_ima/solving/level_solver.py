@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxopt_ima.solving.budget import Budget, Spent
+from jaxopt_ima.solving.budget import Budget, BudgetExhausted
 from jaxopt_ima.solving.exact import milp
 from jaxopt_ima.solving.exact.dynamic_programme import MOST_WORK, SECONDS_PER_PAIR, exact_front, work
 from jaxopt_ima.solving.exact.lower_bounds import lower_bounds
@@ -17,10 +17,10 @@ from jaxopt_ima.spec.checker import Evaluation, evaluate
 from jaxopt_ima.spec.level import Level
 from jaxsweep.ui.terminal import progress_bar
 
-AFTERTHOUGHT = 10.0  # the most seconds, beyond the search, for a proof, and again for an explanation
+EXPLANATION_SECONDS = 10.0  # at most, beyond the search: for a proof, and again for an explanation
 _EXACT_SECONDS = 20.0  # nominal ones that `auto` gives the exact method where there is no time limit
 _EXACT_SHARE = 0.7  # of a time limit
-_PASSES = {"tasks": 8, "partitions": 25}  # that the exact method usually needs
+_TASK_PASSES, _NODE_PASSES = 8, 25  # that the exact method usually needs: one for each point of the front
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,15 +67,15 @@ class LevelSolver:
     def solve(self, level: Level, share: float = 1.0) -> Outcome:
         """A search takes `share` of the time that the level has left, or of its usual generations."""
         used = self.used.get(level.kind, 0.0)
-        budget = self.stop.anew(max(self.time_limit - used, self.time_limit / 20)).with_grace()
+        budget = self.stop.restarted(max(self.time_limit - used, self.time_limit / 20)).with_grace()
         began, deadline = time.monotonic(), budget.deadline
         outcome = self._solve(level, budget, share)
         compiling = budget.deadline - deadline if budget.timed else 0.0
         self.used[level.kind] = used + time.monotonic() - began - compiling
         return outcome
 
-    def afterthought(self) -> Budget:
-        return self.stop.anew(min(max(self.time_limit / 2, 1), AFTERTHOUGHT))
+    def explanation_budget(self) -> Budget:
+        return self.stop.restarted(min(max(self.time_limit / 2, 1), EXPLANATION_SECONDS))
 
     def search(self, level: Level, budget: Budget, effort: float = 1.0) -> list[Evaluation]:
         from jaxopt_ima.solving.search import configured, search
@@ -92,10 +92,10 @@ class LevelSolver:
             return self._exact(level, budget)
         if self.name == "auto":
             allowance = _EXACT_SHARE * budget.seconds if budget.timed else _EXACT_SECONDS
-            if work(level) <= min(MOST_WORK, allowance / (_PASSES[level.kind] * SECONDS_PER_PAIR)):
-                exact = self._exact(
-                    level, budget.part(_EXACT_SHARE, work=math.inf if budget.timed else allowance)
-                )
+            passes = _TASK_PASSES if level.timing else _NODE_PASSES
+            if work(level) <= min(MOST_WORK, allowance / (passes * SECONDS_PER_PAIR)):
+                work_limit = math.inf if budget.timed else allowance
+                exact = self._exact(level, budget.part(_EXACT_SHARE, work=work_limit))
                 if exact.complete or exact.proof or (exact.front and self.stop.interrupt.is_set()):
                     return exact
 
@@ -107,7 +107,9 @@ class LevelSolver:
         method = "memetic" if self.name == "auto" else self.name
         if front := non_dominated([*exact.front, *found]):
             return Outcome(level, method, front)
-        return self._last_resort(Outcome(level, method, closest=min(found, key=lambda found: found.severity)))
+        return self._milp_fallback(
+            Outcome(level, method, closest=min(found, key=lambda found: found.severity))
+        )
 
     def _exact(self, level: Level, budget: Budget) -> Outcome:
         found: list[Evaluation] = []
@@ -116,22 +118,19 @@ class LevelSolver:
             try:
                 for allocation in exact_front(level, budget):
                     found.append(evaluate(level, allocation))
-                    first, before, now = (
-                        float(one.utilization) for one in (found[0], found[-2:][0], found[-1])
-                    )
-                    advance(100 * (before - now) / max(first - floor, 1e-9))
-            except Spent:
+                    first, now = found[0].objectives[0], found[-1].objectives[0]
+                    advance(100 * (found[-2:][0].objectives[0] - now) / max(first - floor, 1e-9))
+            except BudgetExhausted:
                 return Outcome(level, "exact", non_dominated(found), note="The proof was cut short.")
         if not found:
             return Outcome(level, "exact", proof=_exhaustive(level))
         return Outcome(level, "exact", non_dominated(found), complete=all(one.feasible for one in found))
 
-    def _last_resort(self, outcome: Outcome) -> Outcome:
+    def _milp_fallback(self, outcome: Outcome) -> Outcome:
         """The search found nothing. Seek a proof; `auto` also takes an allocation from the MILP solver."""
-        level, budget = outcome.level, self.afterthought()
-        answer = (
-            milp.decide(budget, level) if self.name == "auto" else milp.Answer((), impossible(level, budget))
-        )
+        level, budget = outcome.level, self.explanation_budget()
+        auto = self.name == "auto"
+        answer = milp.decide(budget, level) if auto else milp.Answer((), impossible(level, budget))
         if answer.impossible:
             return dataclasses.replace(outcome, proof=_exhaustive(level))
         if not answer.allocations:

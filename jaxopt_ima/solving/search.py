@@ -21,8 +21,8 @@ from jaxsweep.errors import InputError
 from jaxsweep.registry import require_parameters
 from jaxsweep.ui.terminal import progress_bar
 
-_CHUNK_SECONDS = 0.1
-_MEETING_SECONDS = 0.05  # nominal ones between two meetings of the islands
+_CHUNK_SECONDS = 0.1  # between two looks at the clock and at Ctrl-C
+_MIGRATION_SECONDS = 0.05  # nominal ones between two migrations
 _ISLANDS = 2  # on any machine, so that the number of cores doesn't change a result
 _UNLIMITED = 2**31 - 1
 
@@ -36,7 +36,7 @@ def configured(
         return algorithm.replace(**parameters)
     if not isinstance(algorithm, str):
         raise InputError(f"algorithm must be a name or an Algorithm, such as Memetic(), not {algorithm!r}")
-    chosen = _suited(level, effort) if algorithm == "memetic" else {}
+    chosen = _memetic_sizes(level, effort) if algorithm == "memetic" else {}
     if timed:
         chosen["generations"] = _UNLIMITED
     return ALGORITHMS.build(algorithm, {**chosen, **parameters})
@@ -49,12 +49,9 @@ def search(key: Any, level: Level, algorithm: Algorithm, budget: Budget, show: b
     its schedule ends with the time. Compiling doesn't count against the budget.
     """
     began, most = time.monotonic(), int(algorithm.generations)
-    kind = _Islands if isinstance(algorithm, Memetic) else _Run
-    run = kind(
-        np.uint32(key) if isinstance(key, int) else key,
-        from_level(level),
-        algorithm.replace(generations=most),
-    )
+    kind = _Islands if isinstance(algorithm, Memetic) else _SingleRun
+    key = np.uint32(key) if isinstance(key, int) else key
+    run = kind(key, from_level(level), algorithm.replace(generations=most))
     state = run.advance(run.start(), most, 0)
     budget.deadline += time.monotonic() - began
     budget = budget.with_grace()
@@ -81,7 +78,7 @@ def search(key: Any, level: Level, algorithm: Algorithm, budget: Budget, show: b
     return front.allocations[front.valid] if front.valid.any() else front.allocations[:1]
 
 
-def _suited(level: Level, effort: float) -> dict[str, int]:
+def _memetic_sizes(level: Level, effort: float) -> dict[str, int]:
     """`Memetic`'s sizes for a level: about √items / 2 seconds on two cores, from 1 to 15."""
     items, bins = len(level.items), len(level.bins)
     lanes = 1 << (min(max(2048 // (items + bins), 4), 64).bit_length() - 1)
@@ -92,7 +89,7 @@ def _suited(level: Level, effort: float) -> dict[str, int]:
     return {"population_size": _ISLANDS * lanes, "generations": generations, "archive_size": 256}
 
 
-class _Run:
+class _SingleRun:
     """One run of any algorithm. Its state is the kernel's, with the front so far."""
 
     def __init__(self, key: Any, problem: Problem, algorithm: Algorithm) -> None:
@@ -112,8 +109,8 @@ class _Run:
         return state[1]
 
 
-class _Islands(_Run):
-    """`Memetic`'s lanes, divided among threads that share their archives at fixed generations.
+class _Islands(_SingleRun):
+    """`Memetic`'s lanes as an island model: threads pass their archives round a ring at fixed generations.
 
     A move is too short for XLA to gain by splitting it over cores; it loses, so that is switched off.
     """
@@ -127,14 +124,14 @@ class _Islands(_Run):
 
     def chunk(self, seconds_a_step: float) -> int:
         nominal = seconds_a_generation(self.algorithm.population_size, self.problem.items, self.problem.bins)
-        return max(round(_MEETING_SECONDS / nominal), 1)
+        return max(round(_MIGRATION_SECONDS / nominal), 1)
 
     def advance(self, state: Any, generations: int, steps: int) -> Any:
         algorithm = self.algorithm.replace(generations=generations)
 
         def one(index: int) -> Any:
-            own, guests = state[index][0], state[index - 1][0].archive
-            return jax.block_until_ready(_continue_island(own, guests, self.problem, algorithm, steps))
+            own, migrants = state[index][0], state[index - 1][0].archive
+            return jax.block_until_ready(_continue_island(own, migrants, self.problem, algorithm, steps))
 
         if not steps:  # compile once
             return list(map(one, range(_ISLANDS)))
@@ -159,6 +156,6 @@ def _continue(state: Any, problem: Problem, algorithm: Algorithm, steps: int) ->
 
 @functools.partial(jax.jit, compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"})
 def _continue_island(
-    state: Any, guests: Archive, problem: Problem, algorithm: Memetic, steps: int
+    state: Any, migrants: Archive, problem: Problem, algorithm: Memetic, steps: int
 ) -> tuple[Any, Front]:
-    return _continue(algorithm.adopt(state, guests), problem, algorithm, steps)
+    return _continue(algorithm.adopt(state, migrants), problem, algorithm, steps)

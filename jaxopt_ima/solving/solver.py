@@ -27,8 +27,6 @@ if TYPE_CHECKING:
     from jaxopt_ima.algorithms.base import Algorithm
     from jaxopt_ima.spec.system import System
 
-__all__ = ["Solution", "solve"]
-
 _SMALL = 600  # items × bins up to which the least-violating allocation is sought without a kernel
 
 
@@ -45,11 +43,27 @@ def solve(
 ) -> Solution:
     """The Pareto fronts of both levels, or the reason why there are none.
 
-    `key` is a JAX key or a seed. `algorithm` is "auto" (the exact method where it fits, else `Memetic`),
-    "exact", a name such as "msq-mode", or an `Algorithm`; `parameters` sets its fields, where not None.
-    `time_limit` is seconds of search for each level, compiling not counted. Without it the budget is a count
-    of generations, and the same key gives the same result. `origin` is an earlier allocation by name, of
-    which at most `max_moves` items may move, partitions only if they must. Ctrl-C returns the best so far.
+    Ctrl-C returns the best so far.
+
+    Args:
+        key: A JAX key or a seed.
+        system: As `load` gives it.
+        algorithm: "auto" (the exact method where it fits, else `Memetic`), "exact", a name such as
+            "msq-mode", or an `Algorithm`.
+        parameters: Sets the algorithm's fields, where not None.
+        time_limit: Seconds of search for each level, compiling not counted. Without it the budget is a count
+            of generations, and the same key gives the same result.
+        origin: An earlier allocation by name, such as `{"tasks": {"t1": "p5"}}`.
+        max_moves: How many items of `origin` may move; partitions do only if they must.
+        progress: Whether to show progress bars.
+
+    Returns:
+        A Solution, whose every point has passed the exact check.
+
+    >>> import jaxopt_ima as ima
+    >>> solution = ima.solve(0, ima.generate(0, tasks=6, partitions=3, nodes=2, slack=0.3))
+    >>> [level.status for level in solution]
+    ['optimal', 'optimal']
     """
     name = algorithm if isinstance(algorithm, str) else ALGORITHMS.name_of(algorithm)
     if isinstance(algorithm, str) and name not in (names := ("auto", "exact", *ALGORITHMS)):
@@ -102,11 +116,13 @@ def _named(solver: LevelSolver, outcome: Outcome, frames_fixed: bool) -> LevelSo
         closest, reasons = _explained(solver, outcome, frames_fixed and level.kind == "partitions")
         return dataclasses.replace(result, closest=closest, why_not=reasons)
     front = tuple(Point(*found.objectives, level.named(found.allocation)) for found in outcome.front)
-    bounds = (front[0].utilization, front[-1].cost) if outcome.complete else lower_bounds(_untied(level))
+    bounds = (
+        (front[0].utilization, front[-1].cost) if outcome.complete else lower_bounds(_without_replicas(level))
+    )
     return dataclasses.replace(result, front=front, lower_bounds=bounds)
 
 
-def _untied(level: Level) -> Level:
+def _without_replicas(level: Level) -> Level:
     """Bounds must hold wherever the replicas lie."""
     own = len(level.separate) - level.separate_rules.count("replicas")  # these come last
     return dataclasses.replace(
@@ -118,13 +134,13 @@ def _explained(solver: LevelSolver, outcome: Outcome, frames_fixed: bool) -> tup
     level, proof = outcome.level, outcome.proof
     candidates = [outcome.closest] if outcome.closest else []
     if not candidates and len(level.items) * len(level.bins) <= _SMALL:
-        candidates.append(why_not.nearest(level, solver.afterthought()))
+        candidates.append(why_not.nearest(level, solver.explanation_budget()))
     elif not candidates:
         timed = solver.time_limit < math.inf
         candidates += solver.search(
-            level, solver.afterthought() if timed else solver.stop.anew(math.inf), 0.2
+            level, solver.explanation_budget() if timed else solver.stop.restarted(math.inf), 0.2
         )
-    budget = solver.afterthought()
+    budget = solver.explanation_budget()
     if relaxed := milp.least_overload(budget.part(0.3), level):
         candidates.append(evaluate(level, relaxed))
     # An allocation that these stumble on is not the result of the method that was asked for.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import TypeVar
 
-from jaxopt_ima.solving.budget import Budget, Spent
+from jaxopt_ima.solving.budget import Budget, BudgetExhausted
 from jaxopt_ima.solving.exact import milp
 from jaxopt_ima.solving.exact.dynamic_programme import exact_front, work
 from jaxopt_ima.solving.exact.parts import move_limit, only
@@ -18,9 +18,9 @@ from jaxopt_ima.spec.response import response_time
 
 Entry = TypeVar("Entry")
 Rule = tuple[str, int]  # its kind, and the index of the group or item
-_MOST_TRIALS = 150
-_READABLE = 30  # items
-_SMALL_WORK = 2e8
+_MOST_TRIALS = 150  # proofs tried in one filter: enough to leave a conflict of 30 items minimal
+_READABLE = 30  # items; nobody reads a longer conflict
+_SMALL_WORK = 2e8  # pairs of subsets, up to which the dynamic programme decides sooner than the MILP
 
 
 def impossible(level: Level, budget: Budget) -> bool:
@@ -31,7 +31,7 @@ def impossible(level: Level, budget: Budget) -> bool:
         return milp.decide(budget, level).impossible
     try:
         return next(exact_front(level, budget), None) is None
-    except Spent:
+    except BudgetExhausted:
         return False
 
 
@@ -45,9 +45,9 @@ def conflict(level: Level, proof: Proof, budget: Budget) -> tuple[tuple[str, ...
 
     items = proof.items
     if not evident:
-        items = _shrunk(items, lambda kept: bool(kept) and proved(only(level, kept)), budget)
+        items = _deletion_filter(items, lambda kept: bool(kept) and proved(only(level, kept)), budget)
     part = only(level, items)
-    rules = _shrunk(tuple(_rules(part)), lambda kept: proved(_with_rules(part, kept)), budget)
+    rules = _deletion_filter(tuple(_rules(part)), lambda kept: proved(_with_rules(part, kept)), budget)
     return part.items, tuple(_in_words(part, *rule) for rule in rules)
 
 
@@ -74,10 +74,10 @@ def nearest(level: Level, budget: Budget) -> Evaluation:
     return evaluate(level, places)
 
 
-def _shrunk(
+def _deletion_filter(
     entries: tuple[Entry, ...], suffice: Callable[[tuple[Entry, ...]], bool], budget: Budget
 ) -> tuple[Entry, ...]:
-    """Drop runs of entries, ever shorter ones, while the rest suffice."""
+    """Chinneck's deletion filter, by halves: drop ever shorter runs of entries while the rest suffice."""
     length, trials = len(entries), _MOST_TRIALS
     while length:
         start = 0

@@ -82,10 +82,10 @@ def contents(level: Level, bin_: int, bits: Mapping[int, int], held: set[int], b
     delays: dict[int, list[tuple[int, int]]] = {}
     for first, second, delay in level.delays:
         delays.setdefault(second, []).append((first, delay))
-    rivals: dict[int, set[int]] = {item: set() for item in items}
+    conflicts: dict[int, set[int]] = {item: set() for item in items}
     for group in level.separate:
-        for item in rivals.keys() & group:
-            rivals[item].update(group)
+        for item in conflicts.keys() & group:
+            conflicts[item].update(group)
 
     seen, earlier = 0, list[int]()
     for item in items:
@@ -102,7 +102,7 @@ def contents(level: Level, bin_: int, bits: Mapping[int, int], held: set[int], b
         for name, resource in resources.items():
             new[name] += resource.of(item, bin_)
             fits &= new[name] <= resource.capacity[bin_]
-        for other in rivals[item].intersection(earlier):
+        for other in conflicts[item].intersection(earlier):
             fits &= ~holds(other)
         if limit is not None and level.origin:
             new["moves"] += 0 <= level.origin[item] != bin_
@@ -115,7 +115,7 @@ def contents(level: Level, bin_: int, bits: Mapping[int, int], held: set[int], b
             fits &= new["clock"] <= timing.deadlines[item]
         if level.periodic and fits.any():
             above = {other: bits.get(other, 0) for other in earlier}
-            fits[fits] = _in_time(level, item, bin_, above, new["mask"][fits], budget)
+            fits[fits] = _meets_deadline(level, item, bin_, above, new["mask"][fits], budget)
         new["mask"] = new["mask"] | bit
         sets = {name: np.concatenate([sets[name][stays], new[name][fits]]) for name in sets}
         seen |= bit
@@ -129,7 +129,7 @@ def contents(level: Level, bin_: int, bits: Mapping[int, int], held: set[int], b
     )
 
 
-def _in_time(
+def _meets_deadline(
     level: Level, task: int, bin_: int, above: Mapping[int, int], masks: np.ndarray, budget: Budget
 ) -> np.ndarray:
     """For each set of the tasks `above`, given with their bits: `response_time`'s verdict on `task`."""

@@ -1,8 +1,9 @@
 """The whole Pareto front of a small level, proved, by a dynamic programme over subsets.
 
-One pass finds the least cost among the allocations below a given utilization: table b holds, for every set
-of units, the least cost of putting it into the first b bins. The next pass must beat that allocation's
-utilization, and so on until a pass finds nothing. Every comparison that decides is between integers.
+It is the ε-constraint method. One pass finds the least cost among the allocations below a given utilization,
+by a min-plus subset convolution for each bin: table b holds, for every set of units, the least cost of
+putting it into the first b bins. The next pass must beat that allocation's utilization, and so on until a
+pass finds nothing. Every comparison that decides is between integers.
 """
 
 import functools
@@ -17,14 +18,14 @@ from jaxopt_ima.solving.exact.contents import Contents, contents, integers, larg
 from jaxopt_ima.solving.exact.parts import move_limit, open_bins, units
 from jaxopt_ima.spec.level import Level
 
-MOST_UNITS = 22
+MOST_UNITS = 22  # a table of 2²² entries for each bin still fits in memory
 MOST_WORK = 3e10  # pairs of subsets in one pass
-SECONDS_PER_PAIR = 1.7e-10
-_BEAM = 48
-_BYTES_AT_ONCE = 2**22
+SECONDS_PER_PAIR = 1.7e-10  # measured on one core
+_BEAM = 48  # ties followed while tracing back; more seldom saves a pass
+_BYTES_AT_ONCE = 2**22  # a block that stays in the cache
 
 
-class Found(NamedTuple):
+class _Optimum(NamedTuple):
     utilization: Fraction
     cost: int
     masks: tuple[int, ...]  # (bins,)
@@ -42,7 +43,7 @@ def work(level: Level) -> float:
 
 
 def exact_front(level: Level, budget: Budget) -> Iterator[tuple[int, ...]]:
-    """Allocations of falling utilization, among which is the whole front if they end without `Spent`."""
+    """Allocations of falling utilization, among which is the whole front unless the budget runs out."""
     choices = {unit: open_bins(level, unit) for unit in units(level)}
     free = [unit for unit, bins in choices.items() if len(bins) != 1]
     bits = {item: 1 << position for position, unit in enumerate(free) for item in unit}
@@ -51,9 +52,9 @@ def exact_front(level: Level, budget: Budget) -> Iterator[tuple[int, ...]]:
         contents(level, bin_, bits, {item for item in places if places[item] == bin_}, budget)
         for bin_ in range(len(level.bins))
     ]
-    cheapest = functools.partial(_cheapest, level, len(free), budget)
+    least_cost = functools.partial(_least_cost, level, len(free), budget)
 
-    found, ties, floor = cheapest(sets), 0, -1.0
+    found, ties, floor = least_cost(sets), 0, -1.0
     while found:
         chosen = {item: bin_ for bin_, mask in enumerate(found.masks) for item in bits if mask & bits[item]}
         yield tuple(bin_ for _, bin_ in sorted((places | chosen).items()))
@@ -65,10 +66,10 @@ def exact_front(level: Level, budget: Budget) -> Iterator[tuple[int, ...]]:
             if len(between := np.unique(between[between > floor])) < 4:
                 break
             middle = between[len(between) // 2]
-            following = cheapest([bin_sets.below(Fraction(middle)) for bin_sets in sets])
+            following = least_cost([bin_sets.below(Fraction(middle)) for bin_sets in sets])
             if not following or following.cost > found.cost:
                 following, floor = None, middle
-        following = following or cheapest(sets)
+        following = following or least_cost(sets)
         ties, floor = (ties + 1, floor) if following and following.cost == found.cost else (0, -1.0)
         found = following
 
@@ -77,27 +78,27 @@ def _cost_type(level: Level) -> type:
     return integers(2 * (largest_cost(level) + 1))
 
 
-def _cheapest(level: Level, free: int, budget: Budget, sets: Sequence[Contents]) -> Found | None:
+def _least_cost(level: Level, free: int, budget: Budget, sets: Sequence[Contents]) -> _Optimum | None:
     """An allocation of least cost that is made of `sets`; of several, one of low utilization."""
     if not all(len(bin_sets.mask) for bin_sets in sets):
         return None
-    never, kind, layers = largest_cost(level) + 1, _cost_type(level), (move_limit(level) or 0) + 1
+    infinite, kind, layers = largest_cost(level) + 1, _cost_type(level), (move_limit(level) or 0) + 1
     # tables[b][k, mask]: with at most k moves
-    tables = [np.full((layers, 2**free), never, kind)]
+    tables = [np.full((layers, 2**free), infinite, kind)]
     tables[0][:, 0] = 0
     for bin_sets in sets[:-1]:
         budget.spend(layers * 2**free * 3e-8)
-        own = np.full((layers, 2**free), never, kind)
+        own = np.full((layers, 2**free), infinite, kind)
         own[bin_sets.moves, bin_sets.mask] = bin_sets.cost
         if len(tables) == 1:
             tables.append(np.minimum.accumulate(own, axis=0))
             continue
-        merged = np.full_like(own, never)
+        merged = np.full_like(own, infinite)
         for total in range(layers):
             for moves in range(total + 1):
-                _merge(tables[-1][total - moves], own[moves], merged[total], never, budget)
+                _merge(tables[-1][total - moves], own[moves], merged[total], infinite, budget)
         tables.append(merged)
-    return _trace_back(tables, sets, never, budget)
+    return _trace_back(tables, sets, infinite, budget)
 
 
 @functools.cache
@@ -119,7 +120,7 @@ def _views(bits: int, subset: int) -> tuple[tuple, tuple]:
     )
 
 
-def _merge(first: np.ndarray, second: np.ndarray, out: np.ndarray, never: int, budget: Budget) -> None:
+def _merge(first: np.ndarray, second: np.ndarray, out: np.ndarray, infinite: int, budget: Budget) -> None:
     """out[A ∪ B] = min(first[A] + second[B]) over disjoint A and B.
 
     Pairs of the masks' low bits lie along the last axis, which NumPy vectorises; the high bits are looped.
@@ -129,16 +130,16 @@ def _merge(first: np.ndarray, second: np.ndarray, out: np.ndarray, never: int, b
     high = bits - low
     first, second, out = (table.reshape(2**high, 2**low) for table in (first, second, out))
     left, right = _disjoint_pairs(low)
-    possible = (first.min(axis=0)[left] < never) & (second.min(axis=0)[right] < never)
+    possible = (first.min(axis=0)[left] < infinite) & (second.min(axis=0)[right] < infinite)
     left, right = left[possible], right[possible]
-    subsets = np.flatnonzero((second < never).any(axis=1)).tolist()
+    subsets = np.flatnonzero((second < infinite).any(axis=1)).tolist()
     pairs = sum(2 ** (high - subset.bit_count()) for subset in subsets) + 10 * 2**high
     columns = max(_BYTES_AT_ONCE // (2**high * first.itemsize), 1024)
     for start in range(0, len(left), columns):
         some_left, some_right = left[start : start + columns], right[start : start + columns]
         budget.spend(len(some_left) * pairs * SECONDS_PER_PAIR * first.itemsize / 2 + 5e-6 * len(subsets))
         known = first.take(some_left, axis=1).reshape(*[2] * high, -1)
-        best = np.full_like(known, never)
+        best = np.full_like(known, infinite)
         for subset in subsets:
             avoiding, joined = _views(high, subset)
             np.minimum(best[joined], known[avoiding] + second[subset].take(some_right), out=best[joined])
@@ -148,8 +149,8 @@ def _merge(first: np.ndarray, second: np.ndarray, out: np.ndarray, never: int, b
 
 
 def _trace_back(
-    tables: Sequence[np.ndarray], sets: Sequence[Contents], never: int, budget: Budget
-) -> Found | None:
+    tables: Sequence[np.ndarray], sets: Sequence[Contents], infinite: int, budget: Budget
+) -> _Optimum | None:
     """Follow the cheapest choices from the last bin to the first, keeping the least utilized ways."""
     layers, size = tables[0].shape
     ways = {(size - 1, layers - 1): (0.0, tuple[int, ...]())}  # what is left to place and to move
@@ -159,7 +160,7 @@ def _trace_back(
             budget.spend(len(used) * 2e-9 + 3e-5)
             inside = np.flatnonzero((bin_sets.mask & ~left == 0) & (bin_sets.moves <= moves))
             totals = table[moves - bin_sets.moves[inside], left ^ bin_sets.mask[inside]] + costs[inside]
-            if not len(inside) or totals.min() >= never:
+            if not len(inside) or totals.min() >= infinite:
                 return None
             tight = inside[totals == totals.min()]
             for index in tight[np.argsort(used[tight], kind="stable")[:_BEAM]].tolist():
@@ -170,7 +171,7 @@ def _trace_back(
             if len(ways) < _BEAM:
                 ways.setdefault(rest, (peak, path))
     chosen = list(zip(sets, min(ways.values())[1]))
-    return Found(
+    return _Optimum(
         utilization=max(Fraction(int(bin_sets.load[index]), bin_sets.divisor) for bin_sets, index in chosen),
         cost=sum(int(bin_sets.cost[index]) for bin_sets, index in chosen),
         masks=tuple(int(bin_sets.mask[index]) for bin_sets, index in chosen),

@@ -26,7 +26,8 @@ def _shares(resource: Resource, of_capacity: bool = False) -> np.ndarray:
 
 def _utilization_bound(level: Level) -> float:
     """For any weights on the bins, the largest utilization is at least the weighted mean, and each item adds
-    at least its least weighted share to that. Good weights give the bound of the linear relaxation."""
+    at least its least weighted share to that. Lagrangian relaxation: multiplicative updates of the
+    weights approach the bound of the linear programme."""
     weight = float(level.weight)
     shares = weight * _shares(level.time) + float(1 - level.weight) * _shares(level.memory)
     closed = np.zeros(shares.shape) if level.allowed is None else np.where(level.allowed, 0, np.inf)
@@ -45,7 +46,7 @@ def _utilization_bound(level: Level) -> float:
 
 
 def _finish_bound(level: Level) -> int:
-    """Shortest first, dealt round the partitions, is the best that any order could do."""
+    """Shortest first, dealt round the partitions, is the best that any order could do (Smith's rule)."""
     assert level.timing is not None
     longest_first = sorted(level.timing.wcet, reverse=True)
     return sum(wcet * (rank // len(level.bins) + 1) for rank, wcet in enumerate(longest_first))

@@ -2,7 +2,7 @@
 
 The model is a relaxation in small whole numbers, so that the solver's tolerances can't lose an allocation:
 where numbers are large, demands and capacities are both rounded down. What it finds is checked exactly; a set
-of items that breaks a rule which the model lacks, such as a response time, is forbidden, and it tries again.
+of items that breaks a rule which the model lacks, such as a response time, gets a no-good cut, and it tries again.
 """
 
 import itertools
@@ -16,17 +16,19 @@ from jaxopt_ima.solving.exact.parts import move_limit
 from jaxopt_ima.spec.checker import evaluate
 from jaxopt_ima.spec.level import Group, Level
 
-MOST_VARIABLES = 20_000
-_MOST_DEADLINE_TERMS = 300_000
+MOST_VARIABLES = 20_000  # past this, HiGHS seldom leaves its root node within the time
+_MOST_DEADLINE_TERMS = 300_000  # past this, deadlines are left to the cuts
 _LARGEST = 10_000  # capacity, after rounding
 _MOST_CUTS = 200  # rounds of them
-_MOST_NODES = 20_000
+_MOST_NODES = 20_000  # of branch and bound: a limit that is the same on every machine
 _MOST_SECONDS = 10.0  # the solver doesn't heed Ctrl-C
 
 Allocation = tuple[int, ...]
 
 
 class Answer(NamedTuple):
+    """What the solver settled. With neither field set, it gave up."""
+
     allocations: tuple[Allocation, ...] = ()  # one for each level, if it found them
     impossible: bool = False
 
@@ -93,7 +95,7 @@ def decide(budget: Budget, *levels: Level, replicas: Sequence[Group] = ()) -> An
         if values is None:
             return Answer(impossible=impossible)
         allocations = tuple(tuple(values[x].argmax(axis=1).tolist()) for x in places)
-        if all([_holds(model, *problem) for problem in zip(levels, places, allocations)]):  # noqa: C419
+        if all([_check_and_cut(model, *problem) for problem in zip(levels, places, allocations)]):  # noqa: C419
             return Answer(allocations)
     return Answer()
 
@@ -175,7 +177,7 @@ def _add_replicas(
                 model.require((tasks[task, partition], there, row[node]), 1, (1, 1, -1))
 
 
-def _holds(model: _Model, level: Level, places: np.ndarray, allocation: Allocation) -> bool:
+def _check_and_cut(model: _Model, level: Level, places: np.ndarray, allocation: Allocation) -> bool:
     """Check an allocation exactly, and forbid each set of items that fails in its bin."""
     evaluation = evaluate(level, allocation)
     for violation in evaluation.violations:

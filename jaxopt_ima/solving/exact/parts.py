@@ -34,6 +34,7 @@ def move_limit(level: Level) -> int | None:
 
 
 def priority_order(level: Level) -> Sequence[int]:
+    """Tasks by falling priority; partitions as the file has them."""
     return level.timing.order if level.timing else range(len(level.items))
 
 

@@ -12,6 +12,8 @@ from jaxopt_ima.spec.response import response_time
 
 @dataclasses.dataclass(frozen=True)
 class Proof:
+    """Why a level has no allocation."""
+
     reason: str
     items: Group  # these alone have no allocation
 
@@ -20,12 +22,16 @@ def quick_proof(level: Level) -> Proof | None:
     """A proof that takes no search, or None."""
     choices = {unit: open_bins(level, unit) for unit in units(level)}
     proofs = itertools.chain(
-        _contradictions(level, choices), _homeless(level, choices), _totals(level, choices), _rush(level)
+        _contradictory_rules(level, choices),
+        _fits_no_bin(level, choices),
+        _demand_exceeds_capacity(level, choices),
+        _demand_exceeds_deadline(level),
     )
     return next(proofs, None)
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:
+    """Names for a message, cut short after `most`."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
@@ -33,7 +39,7 @@ def _named(level: Level, items: Sequence[int]) -> str:
     return listed([level.items[item] for item in items])
 
 
-def _contradictions(level: Level, choices: dict[Group, Sequence[int]]) -> Iterator[Proof]:
+def _contradictory_rules(level: Level, choices: dict[Group, Sequence[int]]) -> Iterator[Proof]:
     unit_of = {item: unit for unit in choices for item in unit}
     for group in level.separate:
         first_of: dict[Group, int] = {}
@@ -46,7 +52,7 @@ def _contradictions(level: Level, choices: dict[Group, Sequence[int]]) -> Iterat
             yield Proof(f"{reason}, and have {len(bins)} to choose from", sum(first_of, ()))
 
 
-def _homeless(level: Level, choices: dict[Group, Sequence[int]]) -> Iterator[Proof]:
+def _fits_no_bin(level: Level, choices: dict[Group, Sequence[int]]) -> Iterator[Proof]:
     for unit, bins in choices.items():
         if not any(_fits_alone(level, unit, bin_) for bin_ in bins):
             who = _named(level, unit) + (", which must be together, fit" if len(unit) > 1 else " fits")
@@ -69,7 +75,7 @@ def _fits_alone(level: Level, unit: Group, bin_: int) -> bool:
     return all(end is not None and end <= timing.deadlines[task] for task, end in zip(tasks, finish))
 
 
-def _totals(level: Level, choices: dict[Group, Sequence[int]]) -> Iterator[Proof]:
+def _demand_exceeds_capacity(level: Level, choices: dict[Group, Sequence[int]]) -> Iterator[Proof]:
     """The items that are confined to some bins need more than those have."""
     everywhere = frozenset(range(len(level.bins)))
     confined: dict[frozenset[int], list[int]] = {}
@@ -106,7 +112,7 @@ def _totals(level: Level, choices: dict[Group, Sequence[int]]) -> Iterator[Proof
             yield Proof(f"{who} need {amounts} {where}", tuple(sorted(whole)))
 
 
-def _rush(level: Level) -> Iterator[Proof]:
+def _demand_exceeds_deadline(level: Level) -> Iterator[Proof]:
     """More work is due by some time than all the partitions can do until then."""
     if (timing := level.timing) is None or level.periodic:
         return

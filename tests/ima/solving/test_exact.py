@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxopt_ima as ima
-from jaxopt_ima.solving.budget import Budget, Spent
+from jaxopt_ima.solving.budget import Budget, BudgetExhausted
 from jaxopt_ima.solving.exact import milp
 from jaxopt_ima.solving.exact.dynamic_programme import exact_front
 from jaxopt_ima.solving.exact.lower_bounds import lower_bounds
@@ -96,5 +96,5 @@ def test_the_papers_fronts_are_proved(shared):
 def test_exact_refuses_a_large_level_and_keeps_to_a_budget():
     with pytest.raises(InputError, match="too large for exact: 60 tasks on 10 partitions"):
         ima.solve(0, ima.generate(0), "exact")
-    with pytest.raises(Spent):
+    with pytest.raises(BudgetExhausted):
         list(exact_front(task_level(ima.example()), Budget(work=0.05)))

@@ -3,6 +3,7 @@
 import itertools
 import json
 import signal
+import types
 from decimal import Decimal
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxopt_ima as ima
-from jaxopt_ima.solving import level_solver, search
+from jaxopt_ima.solving import budget, level_solver, search
 from jaxsweep.errors import InputError
 
 SYSTEM = ima.generate(0, 40, 6, 0, slack=0.05)
@@ -75,11 +76,24 @@ def test_units_do_not_change_the_search(solved):
     assert [point.allocation for point in front] == [point.allocation for point in solved.tasks.front]
 
 
-def test_a_time_limit_ends_a_search_of_any_length(solved):
-    for parameters in ({}, {"generations": 10**9}):
-        level = ima.solve(0, SYSTEM, parameters=parameters, time_limit=0.3).tasks
-        assert level.status == "feasible"
-        assert level.seconds < 60  # the count would take years
+@pytest.mark.parametrize("parameters", [{}, {"generations": 10**9}])
+def test_a_time_limit_ends_a_search_of_any_length(solved, monkeypatch, parameters):
+    run, clock = search._Islands.advance, types.SimpleNamespace(now=0.0, generations=0)
+    clock.monotonic = lambda: clock.now
+
+    def advance(islands, state, generations, steps):
+        clock.now += steps * 0.01 if clock.now else 5.0  # the first call compiles
+        clock.generations += steps
+        assert clock.generations < 1000
+        return run(islands, state, generations, steps)
+
+    monkeypatch.setattr(search._Islands, "advance", advance)
+    for module in (budget, level_solver, search):
+        monkeypatch.setattr(module, "time", clock)
+    level = ima.solve(0, SYSTEM, parameters=parameters, time_limit=0.3).tasks
+    assert level.status == "feasible"
+    assert 28 <= clock.generations <= 31
+    assert level.seconds == pytest.approx(clock.generations * 0.01, abs=1e-6)
 
 
 def test_ctrl_c_returns_the_best_so_far(solved, monkeypatch):
@@ -102,7 +116,7 @@ def test_ctrl_c_returns_the_best_so_far(solved, monkeypatch):
 
 def test_what_a_kernel_claims_is_checked(monkeypatch):
     monkeypatch.setattr(search, "search", lambda *_: np.zeros((1, 40), int))
-    monkeypatch.setattr(level_solver, "AFTERTHOUGHT", 1e-9)
+    monkeypatch.setattr(level_solver, "EXPLANATION_SECONDS", 1e-9)
     level = ima.solve(0, SYSTEM).tasks
     assert (level.status, level.front) == ("unknown", ())
     assert "p1 needs" in level.closest.broken[0]
