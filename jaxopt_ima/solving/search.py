@@ -14,7 +14,7 @@ from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.algorithms.archive import Archive
 from jaxopt_ima.algorithms.base import Algorithm, Front, advance
 from jaxopt_ima.algorithms.memetic import MOVES, Memetic, seconds_a_generation
-from jaxopt_ima.problems.allocation import Problem, from_level
+from jaxopt_ima.problems.allocation import AllocationProblem, from_level
 from jaxopt_ima.solving.budget import Budget
 from jaxopt_ima.spec.level import Level
 from jaxsweep.errors import InputError
@@ -92,7 +92,7 @@ def _memetic_sizes(level: Level, effort: float) -> dict[str, int]:
 class _SingleRun:
     """One run of any algorithm. Its state is the kernel's, with the front so far."""
 
-    def __init__(self, key: Any, problem: Problem, algorithm: Algorithm) -> None:
+    def __init__(self, key: Any, problem: AllocationProblem, algorithm: Algorithm) -> None:
         self.key, self.problem, self.algorithm = key, problem, algorithm
 
     def start(self) -> Any:
@@ -115,7 +115,7 @@ class _Islands(_SingleRun):
     A move is too short for XLA to gain by splitting it over cores; it loses, so that is switched off.
     """
 
-    def __init__(self, key: Any, problem: Problem, algorithm: Algorithm) -> None:
+    def __init__(self, key: Any, problem: AllocationProblem, algorithm: Algorithm) -> None:
         lanes = max(-(-algorithm.population_size // _ISLANDS), 4)
         super().__init__(key, problem, algorithm.replace(population_size=lanes))
 
@@ -143,19 +143,19 @@ class _Islands(_SingleRun):
 
 
 @jax.jit
-def _start(key: Any, island: int | None, problem: Problem, algorithm: Algorithm) -> Any:
+def _start(key: Any, island: int | None, problem: AllocationProblem, algorithm: Algorithm) -> Any:
     key = jax.random.key(key) if key.shape == () and key.dtype == np.uint32 else key
     return algorithm.init(key if island is None else jax.random.fold_in(key, island), problem)
 
 
 @jax.jit
-def _continue(state: Any, problem: Problem, algorithm: Algorithm, steps: int) -> tuple[Any, Front]:
+def _continue(state: Any, problem: AllocationProblem, algorithm: Algorithm, steps: int) -> tuple[Any, Front]:
     state = advance(state, problem, algorithm, steps)
     return state, algorithm.front(state, problem)
 
 
 @functools.partial(jax.jit, compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"})
 def _continue_island(
-    state: Any, migrants: Archive, problem: Problem, algorithm: Memetic, steps: int
+    state: Any, migrants: Archive, problem: AllocationProblem, algorithm: Memetic, steps: int
 ) -> tuple[Any, Front]:
     return _continue(algorithm.adopt(state, migrants), problem, algorithm, steps)

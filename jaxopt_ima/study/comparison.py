@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.algorithms.base import Algorithm
 from jaxopt_ima.algorithms.msq_mode import MSQMODE
-from jaxopt_ima.solving.budget import Budget, Spent
+from jaxopt_ima.solving.budget import Budget, BudgetExhausted
 from jaxopt_ima.solving.exact.dynamic_programme import MOST_WORK, exact_front, work
 from jaxopt_ima.spec.checker import evaluate
 from jaxopt_ima.spec.level import LEVELS, Level
@@ -191,7 +191,7 @@ def _reference_front(level: Level, given: np.ndarray | None, found: np.ndarray) 
     if work(level) <= MOST_WORK:
         try:
             proved = [evaluate(level, row).objectives for row in exact_front(level, Budget(work=PROOF_WORK))]
-        except Spent:
+        except BudgetExhausted:
             pass
         else:
             return non_dominated(proved), "the proved front"

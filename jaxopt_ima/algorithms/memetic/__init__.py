@@ -18,7 +18,7 @@ from jaxopt_ima.algorithms.memetic import rounds
 from jaxopt_ima.algorithms.memetic.annealing import MOVES, anneal
 from jaxopt_ima.algorithms.memetic.landscape import build_landscape
 from jaxopt_ima.algorithms.memetic.lanes import LaneState, init_lanes
-from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.allocation import AllocationProblem
 from jaxopt_ima.problems.arrays import product
 from jaxopt_ima.problems.fitness import Scores, evaluate
 from jaxsweep.pytree import traced
@@ -33,7 +33,7 @@ class MemeticState(NamedTuple):
     done: Array  # generations
     phase: Array  # of the round, from 0 to 1
     length: Array  # of the round, in generations
-    leader: Array | None  # `Problem.leader` for the round
+    leader: Array | None  # `AllocationProblem.leader` for the round
     schedule: rounds.RoundSchedule
     lanes: LaneState
     archive: Archive
@@ -67,7 +67,7 @@ class Memetic(Algorithm):
     clustered: float = traced(0.5, low=0, high=1)
     trades: float = traced(0.3, low=0, high=1)
 
-    def init(self, key: Array, problem: Problem) -> MemeticState:
+    def init(self, key: Array, problem: AllocationProblem) -> MemeticState:
         # The first round fills in the lanes; building them here too would compile that twice.
         starts = jnp.zeros((self.population_size, problem.items), jnp.int32)
         with jax.enable_x64(False):
@@ -78,12 +78,12 @@ class Memetic(Algorithm):
         schedule = rounds.RoundSchedule(*[lanes.moves_weight] * 4)
         return MemeticState(new_seed(key), jnp.int32(0), one, one, leader, schedule, lanes, archive)
 
-    def step(self, state: MemeticState, problem: Problem) -> MemeticState:
+    def step(self, state: MemeticState, problem: AllocationProblem) -> MemeticState:
         narrow = jax.tree.map(lambda number: jnp.asarray(number).astype(jnp.float32), self)
         with jax.enable_x64(False):  # the lanes pack their fields into 32 bits
             return narrow._step(state, problem)
 
-    def _step(self, state: MemeticState, problem: Problem) -> MemeticState:
+    def _step(self, state: MemeticState, problem: AllocationProblem) -> MemeticState:
         draws = Draws(state.seed, state.done)
         state = jax.lax.cond(state.phase >= 1, lambda: self._new_round(state, problem, draws), lambda: state)
         space = build_landscape(problem.replace(leader=state.leader))
@@ -111,7 +111,7 @@ class Memetic(Algorithm):
         archive = offer(state.archive, found.T, evaluate(problem, found.T))
         return state._replace(done=state.done + 1, phase=phase, lanes=lanes, archive=archive)
 
-    def front(self, state: MemeticState, problem: Problem) -> Front:
+    def front(self, state: MemeticState, problem: AllocationProblem) -> Front:
         weighed = self.population_size * MOVES * (problem.items + problem.bins)
         return to_front(state.archive, problem, state.done * jnp.float32(weighed))
 
@@ -121,7 +121,7 @@ class Memetic(Algorithm):
         scores = Scores(guests.utilization, guests.cost, violation[None])
         return state._replace(archive=offer(state.archive, guests.members, scores))
 
-    def _new_round(self, state: MemeticState, problem: Problem, draws: Draws) -> MemeticState:
+    def _new_round(self, state: MemeticState, problem: AllocationProblem, draws: Draws) -> MemeticState:
         archive, shape = state.archive, (self.population_size, 1)
         first, left = state.done == 0, self.generations - state.done
         quantile = (jnp.arange(shape[0])[:, None] + draws.uniform(shape)) / shape[0]

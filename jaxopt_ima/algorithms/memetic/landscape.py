@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ima.algorithms.memetic.rows import as_float, at, pack, pick, scatter_add
-from jaxopt_ima.problems.allocation import Load, Problem
+from jaxopt_ima.problems.allocation import AllocationProblem, Load
 
 COST, CONFLICTS = 0, 1  # the rows of `Interaction.pairs`
 _VECTOR_WIDTH = 16  # int32 in the widest vector registers; rows are padded to a multiple
@@ -51,7 +51,7 @@ class Interaction(NamedTuple):
 class Landscape(NamedTuple):
     """What stays fixed during a round. A rule that the problem lacks is None."""
 
-    problem: Problem
+    problem: AllocationProblem
     leader: Array  # (width,) who carries each item; a dummy carries itself
     time: ResourceTerms
     memory: ResourceTerms
@@ -66,7 +66,7 @@ class Landscape(NamedTuple):
     cost_scale: Array  # the typical cost of one move
 
 
-def build_landscape(problem: Problem) -> Landscape:
+def build_landscape(problem: AllocationProblem) -> Landscape:
     """The tables of `problem`. Their width is items + bins, rounded up."""
     items, bins = problem.items, problem.bins
     width = -(-(items + bins) // _VECTOR_WIDTH) * _VECTOR_WIDTH
@@ -178,7 +178,7 @@ def _padded(values: Array, width: int, filler: float = 0) -> Array:
     return jnp.pad(values, padding, constant_values=filler)
 
 
-def _timing(problem: Problem, item_data: ItemData) -> tuple[ItemData, Array, Array]:
+def _timing(problem: AllocationProblem, item_data: ItemData) -> tuple[ItemData, Array, Array]:
     """The tasks' data, the limits on their interference, and the cost if no two units shared a bin."""
     wcet, items, width = problem.wcet, problem.items, len(item_data.time)
     assert wcet is not None

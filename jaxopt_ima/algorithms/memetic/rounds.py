@@ -9,7 +9,7 @@ from jax import Array
 from jaxopt_ima.algorithms.archive import Archive
 from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.memetic.landscape import Landscape
-from jaxopt_ima.problems.allocation import Problem
+from jaxopt_ima.problems.allocation import AllocationProblem
 from jaxopt_ima.problems.arrays import product
 
 _LOW_END, _HIGH_END = 0.15, 0.1  # the shares of the lanes that extend the front's two ends
@@ -78,7 +78,7 @@ def exchange_bins(draws: Draws, space: Landscape, allocations: Array) -> Array:
     return jnp.where(space.allowed[trial, space.leader[None, : space.problem.items]], trial, allocations)
 
 
-def coarsen(draws: Draws, problem: Problem, allocation: Array, cost: Array) -> Array:
+def coarsen(draws: Draws, problem: AllocationProblem, allocation: Array, cost: Array) -> Array:
     """Leaders for one round, which contract each node's heavy edges, as multilevel partitioning does.
 
     Such a cluster is too costly to break up, so moves of single partitions would never shift it.
@@ -101,7 +101,7 @@ def coarsen(draws: Draws, problem: Problem, allocation: Array, cost: Array) -> A
     return jax.lax.while_loop(unmerged, merge, leader)
 
 
-def initial_allocations(draws: Draws, problem: Problem, size: int) -> Array:
+def initial_allocations(draws: Draws, problem: AllocationProblem, size: int) -> Array:
     """(items, size), with units together and in bins that they may enter: at their origin, or at random."""
     shape, choices, counts = (problem.items, size), problem.choices, problem.choice_counts
     leader = jnp.arange(problem.items) if problem.leader is None else problem.leader

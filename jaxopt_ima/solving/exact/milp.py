@@ -2,7 +2,7 @@
 
 The model is a relaxation in small whole numbers, so that the solver's tolerances can't lose an allocation:
 where numbers are large, demands and capacities are both rounded down. What it finds is checked exactly; a set
-of items that breaks a rule which the model lacks, such as a response time, gets a no-good cut, and it tries again.
+of items that breaks a rule which the model lacks, such as a response time, gets a no-good cut.
 """
 
 import itertools
