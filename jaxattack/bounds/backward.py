@@ -1,4 +1,4 @@
-"""CROWN (Zhang et al. 2018): a linear function of a node, rewritten backwards as one of the input."""
+"""CROWN (Zhang et al. 2018): back-substitution of a linear function of a node down to the input."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,22 +11,22 @@ from jaxattack.bounds.activations import Activation, Relaxation
 from jaxattack.bounds.linear import Dense, Linear, Scale
 from jaxattack.bounds.network import Network
 from jaxattack.bounds.nodes import Node, Values
-from jaxattack.bounds.plan import Plan
+from jaxattack.bounds.plan import BoundPlan
 from jaxattack.bounds.regions import Interval, Region
 
-Lines = dict[Node, Relaxation]
+Relaxations = dict[Node, Relaxation]
 FEW_NEURONS = 64  # up to here it is quicker to bound all than to pick some
 
 
-class Pulled(NamedTuple):
-    """coefficients · δ + offset, which lies below the function that was pulled back."""
+class LinearBound(NamedTuple):
+    """coefficients · δ + offset, which lies below the function that was back-substituted."""
 
     coefficients: Array
     offset: Array
-    size: Array  # of the terms that make up the function's value, as the root of their summed squares
+    magnitude: Array  # of the terms that make up the function's value, as the root of their summed squares
 
 
-def walk(
+def backpropagate(
     network: Network, start: dict[Node, Any], step: Callable[[Node, Any], tuple[Sequence[Any], Any]]
 ) -> tuple[Any, Any]:
     """Carry what `start` holds back to the input, adding it up where paths meet.
@@ -37,17 +37,17 @@ def walk(
     carried, total = dict(start), 0.0
     for node in reversed(network.nodes[1:]):
         if node in carried:
-            shares, offset = step(node, carried.pop(node))
+            parts, offset = step(node, carried.pop(node))
             total = total + offset
-            for parent, share in zip(node.parents, shares):
-                carried[parent] = (
-                    jax.tree.map(jnp.add, carried[parent], share) if parent in carried else share
-                )
+            for parent, part in zip(node.parents, parts):
+                carried[parent] = jax.tree.map(jnp.add, carried[parent], part) if parent in carried else part
     return carried.get(network.nodes[0]), total
 
 
-def pull_back(network: Network, start: Values, lines: Lines, centre: Values | None = None) -> Pulled:
-    """Bound Σ start[node] · Δnode from below. The size is only reckoned if the `centre` is given."""
+def back_substitute(
+    network: Network, start: Values, lines: Relaxations, centre: Values | None = None
+) -> LinearBound:
+    """Bound Σ start[node] · Δnode from below. The magnitude is only computed if the `centre` is given."""
     squares = []
 
     def step(node: Node, coefficients: Array) -> tuple[Sequence[Array], Array | float]:
@@ -59,22 +59,22 @@ def pull_back(network: Network, start: Values, lines: Lines, centre: Values | No
         assert isinstance(node, Linear)
         return node.pull(coefficients), 0.0
 
-    coefficients, offset = walk(network, start, step)
+    coefficients, offset = backpropagate(network, start, step)
     if centre:
         squares.append(jnp.sum((coefficients * centre[network.nodes[0]]) ** 2))
-    return Pulled(coefficients, offset, lax.stop_gradient(jnp.sqrt(sum(squares, jnp.zeros(())))))
+    return LinearBound(coefficients, offset, lax.stop_gradient(jnp.sqrt(sum(squares, jnp.zeros(())))))
 
 
-def by_intervals(network: Network, row: Array, intervals: dict[Node, Interval], region: Region) -> Array:
-    """A lower bound of row · Δoutput that goes back only as far as the last activations."""
+def interval_bound(network: Network, row: Array, intervals: dict[Node, Interval], region: Region) -> Array:
+    """IBP's lower bound of row · Δoutput, with the last linear layers elided (Gowal et al. 2018)."""
 
     def step(node: Node, coefficients: Array) -> tuple[Sequence[Array], Array | float]:
         if isinstance(node, Linear):
             return node.pull(coefficients), 0.0
         return [], jnp.sum(coefficients * jnp.where(coefficients > 0, *intervals[node]))
 
-    coefficients, offset = walk(network, {network.nodes[-1]: row}, step)
-    return offset if coefficients is None else offset + region.minimum(coefficients, careful=True)
+    coefficients, offset = backpropagate(network, {network.nodes[-1]: row}, step)
+    return offset if coefficients is None else offset + region.minimum(coefficients, exact=True)
 
 
 def refine(
@@ -82,11 +82,11 @@ def refine(
     node: Activation,
     centre: Array,
     bounds: Interval,
-    lines: Lines,
+    lines: Relaxations,
     region: Region,
-    plan: Plan,
+    plan: BoundPlan,
 ) -> Interval:
-    """CROWN's bounds on the activation's input where `bounds` leave it undecided, and `bounds` elsewhere.
+    """CROWN's bounds on the activation's input where `bounds` leave it unstable, and `bounds` elsewhere.
 
     The side that faces zero goes first. If that shows the neuron to be stable, the other is never bounded.
     """
@@ -95,28 +95,26 @@ def refine(
     @jax.vmap
     def bound(index: Array, lower: Array) -> Array:
         sign = jnp.where(lower, 1, -1).astype(centre.dtype)
-        pulled = pull_back(network, _one_neuron(source, index, sign), lines)
+        pulled = back_substitute(network, _one_neuron(source, index, sign), lines)
         return sign * jnp.minimum(pulled.offset + region.minimum(pulled.coefficients), 0)
 
     if source.size <= min(FEW_NEURONS, plan.rows // 2):
         both = jnp.arange(2 * source.size)
         low, high = bound(both % source.size, both < source.size).reshape(2, *source.shape)
-        wanted = node.undecided(centre, bounds)
+        wanted = node.unstable(centre, bounds)
         return jnp.where(wanted, low, bounds[0]), jnp.where(wanted, high, bounds[1])
     rows = min(plan.rows, source.size)
     chunks = -(-source.size // rows)
 
     def one_side(turn: Array, bounds: Interval) -> Interval:
-        wanted, lower = node.undecided(centre, bounds), (centre > 0) ^ (turn == 1)
+        wanted, lower = node.unstable(centre, bounds), (centre > 0) ^ (turn == 1)
         order, places, count = compact(wanted, chunks * rows)
 
         def chunk(number: Array, found: Array) -> Array:
             indices = lax.dynamic_slice_in_dim(order, number * rows, rows)
-            return lax.dynamic_update_slice_in_dim(
-                found, bound(indices, lower.ravel()[indices]), number * rows, 0
-            )
+            return found.at[number].set(bound(indices, lower.ravel()[indices]))
 
-        found = plan.repeat(-(-count // rows), chunks, chunk, jnp.zeros(len(order), centre.dtype))[places]
+        found = plan.repeat(-(-count // rows), chunks, chunk, jnp.zeros((chunks, rows))).ravel()[places]
         return jnp.where(wanted & lower, found, bounds[0]), jnp.where(wanted & ~lower, found, bounds[1])
 
     return lax.fori_loop(0, 2, one_side, bounds)
@@ -125,10 +123,8 @@ def refine(
 def compact(wanted: Array, length: int) -> tuple[Array, Array, Array]:
     """The flat indices of the wanted entries, padded to `length`; each one's place there; their number."""
     places = jnp.cumsum(wanted.ravel(), dtype=jnp.int32) - 1
-    indices = jnp.arange(wanted.size, dtype=jnp.int32)
-    order = (
-        jnp.zeros(length, jnp.int32).at[jnp.where(wanted.ravel(), places, length)].set(indices, mode="drop")
-    )
+    slots = jnp.zeros(length, jnp.int32).at[jnp.where(wanted.ravel(), places, length)]
+    order = slots.set(jnp.arange(wanted.size, dtype=jnp.int32), mode="drop")
     return order, jnp.maximum(places, 0).reshape(wanted.shape), places[-1] + 1
 
 

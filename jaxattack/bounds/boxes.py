@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxattack.bounds.network import build
-from jaxattack.bounds.plan import Options, make_plan
+from jaxattack.bounds.plan import BoundOptions, make_plan
 from jaxattack.bounds.propagation import in_full_precision, is_traced
 from jaxattack.bounds.regions import Interval, Region
 from jaxattack.bounds.scores import both_bounds
@@ -30,24 +30,31 @@ def output_bounds(
 ) -> Interval:
     """Lower and upper bounds on `function(x)` for all x with lower ≤ x ≤ upper, in the result's shape.
 
-    With a `specification` (rows, outputs) they bound `specification @ function(x).ravel()`, which is tighter
-    than combining bounds afterwards. Pure and differentiable. As under `jit`, a new function compiles again
-    and what it captures is fixed; the arguments of a `jax.tree_util.Partial` are traced.
+    Pure and differentiable.
+
+    Args:
+        function: From one array to one array. As under `jit`, a new function compiles again and what it
+            captures is fixed; the arguments of a `jax.tree_util.Partial` are traced.
+        lower, upper: The box, in the input's shape.
+        specification: (rows, outputs). Bound `specification @ function(x).ravel()` instead, which is tighter
+            than combining bounds afterwards.
+        method, inner, memory: As for `certify`.
+
+    >>> lower, upper = output_bounds(lambda x: jax.nn.relu(x[0] - x[1]), [0, 0], [2, 1])
+    >>> round(float(upper), 3)
+    2.0
     """
-    options = Options(method, inner, memory)
+    options = BoundOptions(method, inner, memory)
     if not callable(function):
         raise InputError(f"function must be callable, not {type(function).__name__}")
     if np.shape(lower) != np.shape(upper) or not np.size(lower):
-        raise InputError(
-            f"lower and upper must have the input's shape, not {np.shape(lower)} and {np.shape(upper)}"
-        )
+        came = f"{np.shape(lower)} and {np.shape(upper)}"
+        raise InputError(f"lower and upper must have the input's shape, not {came}")
     if not (is_traced(lower) or is_traced(upper)):
         low, high = np.asarray(lower, float), np.asarray(upper, float)
         if (wrong := np.flatnonzero(~(np.isfinite(low) & np.isfinite(high) & (low <= high)))).size:
-            ends = f"{low.flat[wrong[0]]} to {high.flat[wrong[0]]}"
-            raise InputError(
-                f"the box must be finite with lower ≤ upper, but entry {wrong[0]} runs from {ends}"
-            )
+            came = f"entry {wrong[0]} runs from {low.flat[wrong[0]]} to {high.flat[wrong[0]]}"
+            raise InputError(f"the box must be finite with lower ≤ upper, but {came}")
     if jax.tree.leaves(function) == [function]:
         function = jax.tree_util.Partial(function)
     rows = None if specification is None else jnp.asarray(specification, float)
@@ -57,20 +64,18 @@ def output_bounds(
 @functools.partial(jax.jit, static_argnums=4)
 @in_full_precision
 def _output_bounds(
-    function: Any, lower: Array, upper: Array, rows: Array | None, options: Options
+    function: Any, lower: Array, upper: Array, rows: Array | None, options: BoundOptions
 ) -> Interval:
-    graph = trace(function, lower, plain=True)
+    graph = trace(function, lower, inline_all=True)
     network = build(graph, graph.output)
     outputs = network.nodes[-1].size
     if rows is not None and (rows.shape[-1:] != (outputs,) or not rows.size):
-        raise InputError(
-            f"specification must have shape (rows, {outputs}), one column an output, not {rows.shape}"
-        )
+        wanted = f"shape (rows, {outputs}), one column an output"
+        raise InputError(f"specification must have {wanted}, not {rows.shape}")
     centre = jnp.clip(lower / 2 + upper / 2, lower, upper)
     region = Region(jnp.max(upper - lower), centre - lower, upper - centre)
     plan = make_plan(network, options, differentiable=True)
-    low, high = both_bounds(
-        network, plan, centre, jnp.eye(outputs) if rows is None else rows.reshape(-1, outputs), region
-    )
+    matrix = jnp.eye(outputs) if rows is None else rows.reshape(-1, outputs)
+    low, high = both_bounds(network, plan, centre, matrix, region)
     shape = graph.output.shape if rows is None else rows.shape[:-1]
     return low.reshape(shape), high.reshape(shape)

@@ -15,38 +15,41 @@ from jaxattack.core.model import BlackBox, Model, as_scores
 from jaxsweep.errors import InputError
 
 
-class Classifier(NamedTuple):
+class LogitNetwork(NamedTuple):
+    """A model, cut before its final softmax or sigmoid."""
+
     network: Network  # of a batch of one image
     head: str  # what turns the network's output into the model's scores: see `find_logits`
     threshold: float  # above which a single score means class 1
 
     def margins(self, label: Array, logits: Array) -> tuple[Array, Array]:
-        """The label's lead over each other class, as rows (rivals, outputs) and as values.
+        """The label's margin over each other class, as rows (rivals, outputs) and as values.
 
-        A label that is no class has no lead.
+        A label that is no class has no margin.
         """
         classes = len(logits)
         if classes == 1:
             rows = jnp.where(label == 1, 1, -1).astype(logits.dtype).reshape(1, 1)
-            leads = rows[0] * (logits - self.threshold)
+            margins = rows[0] * (logits - self.threshold)
         else:
             rivals = jnp.arange(classes - 1) + (jnp.arange(classes - 1) >= label)
             rows = jax.nn.one_hot(label, classes, dtype=logits.dtype)[None] - jax.nn.one_hot(rivals, classes)
-            leads = logits[label] - logits[rivals]
-        return rows, jnp.where((label >= 0) & (label < max(classes, 2)), leads, -jnp.inf)
+            margins = logits[label] - logits[rivals]
+        return rows, jnp.where((label >= 0) & (label < max(classes, 2)), margins, -jnp.inf)
 
 
-def classifier_of(model: Model, shape: tuple[int, ...]) -> Classifier:
+def logit_network(model: Model, shape: tuple[int, ...]) -> LogitNetwork:
     """The model on images of `shape` (H, W, C). Raises `UnsupportedOperation` if it can't be bounded."""
     graph = trace(
-        functools.partial(model.apply, model.params), jnp.zeros((1, *shape), jnp.float32), plain=True
+        functools.partial(model.apply, model.params), jnp.zeros((1, *shape), jnp.float32), inline_all=True
     )
     jax.eval_shape(lambda scores: as_scores(scores, 1), jax.ShapeDtypeStruct(graph.output.shape, jnp.float32))
     head, logits = find_logits(graph.output)
-    return Classifier(build(graph, logits), head, 0.5 if model.probabilities and not head else 0.0)
+    return LogitNetwork(build(graph, logits), head, 0.5 if model.probabilities and not head else 0.0)
 
 
 def checked(model: Model | BlackBox, norm: float) -> Model:
+    """The model, if it and the norm are of a kind that bounds take."""
     if isinstance(model, BlackBox):
         raise InputError(
             f"bounds need a Model's operations, and {model.name or 'a BlackBox'} gives only scores"

@@ -1,5 +1,6 @@
 """Bounds on the hidden layers of networks that are too large for a backward pass from every neuron.
 
+This is affine arithmetic, as in the zonotopes of DeepZ (Singh et al. 2018), with slopes fixed at the centre.
 Each activation is replaced by its tangent at the centre plus an error, which is 0 for a stable neuron.
 A hidden neuron's change is then exactly linear in the input's change and in the errors before it. The
 coefficients come from forward passes: one for each entry of the input and one for each unstable neuron.
@@ -23,28 +24,30 @@ from jaxattack.bounds.backward import compact
 from jaxattack.bounds.linear import Linear
 from jaxattack.bounds.network import Network
 from jaxattack.bounds.nodes import Node, Values
-from jaxattack.bounds.plan import Plan
+from jaxattack.bounds.plan import BoundPlan
 from jaxattack.bounds.regions import Interval, Region
 from jaxsweep.devices import round_up
 
 ERROR_WORK = 4e11  # floating-point operations for the passes of unstable neurons
-RUNGS, RATIO = 14, 1.25
+# The radii of one sweep: they span a factor of 18, and interpolating over a step of 1.25 loses little.
+NUM_RADII, RADIUS_RATIO = 14, 1.25
+BUDGET_BISECTIONS = 8  # of six decades, which finds the largest affordable radius within 6%
 
 Layers = list[Array]  # one array for each activation
 Gather = Callable[[Array, Array], Array]  # a layer's total, and a chunk of its coefficients, to a new total
 
 
 @dataclasses.dataclass(frozen=True)
-class Tangent:
+class Linearization:
     """The network with every activation replaced by its tangent."""
 
     network: Network
     centre: Values
-    plan: Plan
+    plan: BoundPlan
     slopes: Values
 
     @classmethod
-    def at(cls, network: Network, centre: Values, plan: Plan) -> "Tangent":
+    def at(cls, network: Network, centre: Values, plan: BoundPlan) -> "Linearization":
         return cls(network, centre, plan, {a: a.slope(centre[a.parents[0]]) for a in network.activations})
 
     def costs(self) -> Array:
@@ -65,12 +68,12 @@ class Tangent:
         changes, totals, first = {nodes[0]: units(nodes[0], layer is None)}, list(totals), 1
         for number, end in enumerate(activations):
             last = nodes.index(end)
-            stretch, first = nodes[first : last + 1], last + 1
+            segment, first = nodes[first : last + 1], last + 1
             later = {parent for node in nodes[first:] for parent in node.parents}
-            kept = [node for node in stretch if node in later or node is end]
+            kept = [node for node in segment if node in later or node is end]
 
-            def run(total: Array, stretch: list = stretch, kept: list = kept) -> tuple[Layers, Array]:
-                *linear, end = stretch
+            def run(total: Array, segment: list = segment, kept: list = kept) -> tuple[Layers, Array]:
+                *linear, end = segment
                 found = dict(changes)
                 for node in linear:
                     found[node] = jax.vmap(node.apply)(*(found[parent] for parent in node.parents))
@@ -99,11 +102,9 @@ class Tangent:
             def gather(total: Array, changes: Array) -> Array:
                 if region.norm == math.inf:
                     return total + lax.dynamic_slice_in_dim(radii, number * rows, rows) @ abs(changes)
-                return (
-                    jnp.maximum(total, abs(changes).max(0))
-                    if region.norm == 1
-                    else total + (changes**2).sum(0)
-                )
+                if region.norm == 1:
+                    return jnp.maximum(total, abs(changes).max(0))
+                return total + (changes**2).sum(0)
 
             return self.push(None, number * rows + jnp.arange(rows), gather, totals)
 
@@ -112,55 +113,53 @@ class Tangent:
         totals = self.plan.repeat(jnp.int32(chunks), chunks, chunk, totals)
         if region.norm == math.inf:
             return (low + high) / 2, totals
-        return jnp.zeros_like(low), [
-            region.epsilon * (jnp.sqrt(t) if region.norm == 2 else t) for t in totals
-        ]
+        dual_norms = map(jnp.sqrt, totals) if region.norm == 2 else totals
+        return jnp.zeros_like(low), [region.epsilon * dual_norm for dual_norm in dual_norms]
 
-    def enclose(
-        self, middle: Array, radii: Layers, followed: Layers
+    def intervals(
+        self, middle: Array, radii: Layers, tracked: Layers
     ) -> tuple[list[Interval], list[Interval]]:
-        """Each activation's input bounds and errors. `radii` cover the input and the `followed` errors."""
-        middles, rests = {self.network.nodes[0]: middle}, {self.network.nodes[0]: jnp.zeros_like(middle)}
+        """Each activation's input bounds and errors. `radii` cover the input and the `tracked` errors."""
+        middles, remainders = {self.network.nodes[0]: middle}, {self.network.nodes[0]: jnp.zeros_like(middle)}
         bounds, errors = list[Interval](), list[Interval]()
         for node in self.network.nodes[1:]:
             if isinstance(node, Linear):
                 middles[node] = node.apply(*(middles[parent] for parent in node.parents))
-                rests[node] = node.magnitude(*(rests[parent] for parent in node.parents))
+                remainders[node] = node.magnitude(*(remainders[parent] for parent in node.parents))
                 continue
             assert isinstance(node, Activation)
             source, slope, number = node.parents[0], self.slopes[node], len(bounds)
-            radius = radii[number].reshape(source.shape) + abs(rests[source])
-            bounds.append(
-                (jnp.minimum(middles[source] - radius, 0), jnp.maximum(middles[source] + radius, 0))
-            )
+            radius = radii[number].reshape(source.shape) + abs(remainders[source])
+            middle = middles[source]
+            bounds.append((jnp.minimum(middle - radius, 0), jnp.maximum(middle + radius, 0)))
             low, high = node.error(self.centre[source], bounds[-1])
             errors.append((low, high))
-            middles[node] = node.push(slope, middles[source]) + (low + high) / 2
-            own = jnp.where(followed[number].reshape(node.shape), 0, (high - low) / 2)
-            rests[node] = node.push(abs(slope), rests[source]) + own
+            middles[node] = node.push(slope, middle) + (low + high) / 2
+            own = jnp.where(tracked[number].reshape(node.shape), 0, (high - low) / 2)
+            remainders[node] = node.push(abs(slope), remainders[source]) + own
         return bounds, errors
 
-    def sweep(self, middle: Array, radii: Layers, scales: Array, useless: Array | float) -> list[Interval]:
+    def sweep(self, middle: Array, radii: Layers, scales: Array, max_growth: Array | float) -> list[Interval]:
         """Bounds (scales, *shape) for each activation, with the input's part grown by each of `scales`.
 
-        No more work goes to a scale once its bounds are as wide as the input's part alone at scale `useless`.
+        No more work goes to a scale once its bounds are as wide as the input's part alone at scale `max_growth`.
         """
         activations, rows, costs = self.network.activations, self.plan.rows, self.costs()
         length = round_up(max(node.size for node in activations), rows)
         middles = jax.vmap(lambda scale: scale * middle)(scales)
 
-        def layer(state: Sweep, number: Array) -> tuple[Sweep, None]:
-            bounds, errors = jax.vmap(self.enclose, (0, 0, None))(middles, state.radii, state.followed)
+        def layer(state: ForwardState, number: Array) -> tuple[ForwardState, None]:
+            bounds, errors = jax.vmap(self.intervals, (0, 0, None))(middles, state.radii, state.tracked)
 
             def widths_of(error: Interval) -> Array:
                 widths = (error[1] - error[0]).reshape(len(scales), -1) / 2
                 return jnp.pad(widths, ((0, 0), (0, length - widths.shape[1])))
 
             widths = lax.switch(number, [functools.partial(widths_of, error) for error in errors])
-            # Follow the unstable neurons of the largest scale that half of the remaining budget covers.
+            # Track the unstable neurons of the largest scale that half of the remaining budget covers.
             affordable = (widths != 0).sum(1) * costs[number] <= state.budget / 2
             growth = jnp.stack([now.sum(1) / first.sum() for now, first in zip(state.radii, radii)])[number]
-            affordable &= ~(growth > useless)
+            affordable &= ~(growth > max_growth)
             wanted = ((widths != 0) & affordable[:, None]).any(0) & (number < len(activations) - 1)
             order, _, count = compact(wanted, length)
 
@@ -172,36 +171,36 @@ class Tangent:
                 )
 
             grown = self.plan.repeat(-(-count // rows), length // rows, chunk, state.radii)
-            followed = [
-                jnp.where(number == i, wanted[: len(old)], old) for i, old in enumerate(state.followed)
-            ]
-            return Sweep(grown, followed, state.budget - count * costs[number], bounds), None
+            tracked = [jnp.where(number == i, wanted[: len(m)], m) for i, m in enumerate(state.tracked)]
+            return ForwardState(grown, tracked, state.budget - count * costs[number], bounds), None
 
         blank = [jnp.zeros((len(scales), *node.parents[0].shape), middle.dtype) for node in activations]
-        start = Sweep(
-            [scales[:, None] * radius[None] for radius in radii],
-            [jnp.zeros(node.size, bool) for node in activations],
-            jnp.asarray(2 * ERROR_WORK, float),
-            list(zip(blank, blank)),
+        start = ForwardState(
+            radii=[scales[:, None] * radius[None] for radius in radii],
+            tracked=[jnp.zeros(node.size, bool) for node in activations],
+            budget=jnp.asarray(2 * ERROR_WORK, float),
+            bounds=list(zip(blank, blank)),
         )
         return lax.scan(layer, start, jnp.arange(len(activations)))[0].bounds
 
 
-class Sweep(NamedTuple):
+class ForwardState(NamedTuple):
+    """The state of a sweep between two activations."""
+
     radii: Layers  # (scales, inputs of the activation)
-    followed: Layers  # the errors that have had their own pass
+    tracked: Layers  # the errors that have had their own pass
     budget: Array
     bounds: list[Interval]
 
 
-def bounds_over(network: Network, centre: Values, region: Region, plan: Plan) -> list[Interval]:
+def bounds_over(network: Network, centre: Values, region: Region, plan: BoundPlan) -> list[Interval]:
     """Bounds on the change of each activation's input."""
-    tangent = Tangent.at(network, centre, plan)
+    tangent = Linearization.at(network, centre, plan)
     bounds = tangent.sweep(*tangent.from_input(region), jnp.ones(1, region.epsilon.dtype), math.inf)
     return jax.tree.map(lambda array: array[0], bounds)
 
 
-class Ladder(NamedTuple):
+class BoundsByRadius(NamedTuple):
     """Bounds for a rising series of radii that starts at 0, from one sweep."""
 
     radii: Array
@@ -209,9 +208,9 @@ class Ladder(NamedTuple):
     convex: bool  # whether bounds are convex in the radius, so that they may be interpolated
 
     @classmethod
-    def up_to(cls, network: Network, centre: Values, region: Region, plan: Plan) -> "Ladder":
+    def up_to(cls, network: Network, centre: Values, region: Region, plan: BoundPlan) -> "BoundsByRadius":
         """It ends at the region's radius, or where the unstable neurons would outgrow their budget."""
-        tangent = Tangent.at(network, centre, plan)
+        tangent = Linearization.at(network, centre, plan)
         down, up = jax.tree.map(lambda room: (room > 0).astype(room.dtype), (region.down, region.up))
         middle, radii = tangent.from_input(Region(jnp.ones_like(region.epsilon), down, up, region.norm))
 
@@ -224,17 +223,15 @@ class Ladder(NamedTuple):
             fits = jnp.stack(counts) @ tangent.costs() <= ERROR_WORK / 2
             return jnp.where(fits, trial, bracket[0]), jnp.where(fits, bracket[1], trial)
 
-        _, top = lax.fori_loop(0, 8, halve, (region.epsilon * 1e-6, region.epsilon))
-        scales = top * RATIO ** jnp.arange(1.0 - RUNGS, 1.0)
-        bounds = jax.tree.map(
-            lambda a: jnp.concatenate([jnp.zeros_like(a[:1]), a]),
-            tangent.sweep(middle, radii, scales, 2 * region.epsilon),
-        )
+        _, top = lax.fori_loop(0, BUDGET_BISECTIONS, halve, (region.epsilon * 1e-6, region.epsilon))
+        scales = top * RADIUS_RATIO ** jnp.arange(1.0 - NUM_RADII, 1.0)
+        swept = tangent.sweep(middle, radii, scales, 2 * region.epsilon)
+        bounds = jax.tree.map(lambda array: jnp.concatenate([jnp.zeros_like(array[:1]), array]), swept)
         return cls(jnp.pad(scales, (1, 0)), bounds, all(node.convex for node in network.activations))
 
     def at(self, radius: Array) -> list[Interval]:
-        """Bounds that hold within any radius; past the last rung they are NaN, which tells nothing."""
-        above = jnp.clip(jnp.sum(self.radii < radius), 1, RUNGS)
+        """Bounds that hold within any radius; past the last one they are NaN, which tells nothing."""
+        above = jnp.clip(jnp.sum(self.radii < radius), 1, NUM_RADII)
         share = (radius - self.radii[above - 1]) / (self.radii[above] - self.radii[above - 1])
         share = jnp.where(radius > self.radii[-1], jnp.nan, share if self.convex else 1)
         return jax.tree.map(lambda array: (1 - share) * array[above - 1] + share * array[above], self.bounds)

@@ -17,9 +17,9 @@ from jaxattack.core.graph import Operation, Value
 
 _IDENTITIES = {"copy", "copy_p", "stop_gradient", "convert_element_type", "name", "sharding_constraint"}
 # Each entry of the result is a different entry of the operand, or a constant.
-_MOVES = {"transpose", "reshape", "slice", "dynamic_slice", "rev", "pad", "split", "unstack"}
+_PERMUTATIONS = {"transpose", "reshape", "slice", "dynamic_slice", "rev", "pad", "split", "unstack"}
 # Each entry of the result is a sum of entries of the operands, and of constants.
-_SUMS = _MOVES | {
+_SUMS = _PERMUTATIONS | {
     *("add", "add_any", "broadcast_in_dim", "concatenate", "stack", "tile", "gather", "select_n"),
     *("reduce_sum", "reduce_window_sum", "dynamic_update_slice", "scatter", "scatter-add"),
 }
@@ -27,16 +27,19 @@ _SUMS = _MOVES | {
 
 @dataclasses.dataclass(eq=False)
 class Linear(Node):
+    """An affine function of its parents."""
+
     apply: Callable[..., Array]  # `function` without its constant term
     magnitude: Callable[..., Array]  # `apply` with the absolute values of its weights
-    moves: bool = False  # whether it only moves and scales entries, and copies none
+    permutes: bool = False  # whether it only moves and scales entries, and copies none
     products: int = 0  # for each entry of the result
 
     @property
     def work(self) -> float:
-        return 2.0 * self.size * self.products + (0 if self.moves else super().work)
+        return 2.0 * self.size * self.products + (0 if self.permutes else super().work)
 
     def interval(self, *inputs: Interval) -> Interval:
+        """Interval arithmetic, in midpoint-radius form."""
         middle = self.apply(*((low + high) / 2 for low, high in inputs))
         radius = self.magnitude(*((high - low) / 2 for low, high in inputs))
         return middle - radius, middle + radius
@@ -46,6 +49,7 @@ class Linear(Node):
         return self.transposed(self.apply, coefficients)
 
     def transposed(self, function: Callable[..., Array], array: Array) -> Sequence[Array]:
+        """The transpose of a linear `function` of the parents, applied to `array`."""
         _, pull = jax.vjp(function, *(jnp.zeros(parent.shape, array.dtype) for parent in self.parents))
         return pull(array)
 
@@ -60,10 +64,10 @@ class Scale(Linear):
             return lambda change: change.reshape(shape) if factor is None else change.reshape(shape) * factor
 
         sizes = None if self.factor is None else abs(self.factor)
-        super().__init__((parent,), shape, function, times(self.factor), times(sizes), moves=True)
+        super().__init__((parent,), shape, function, times(self.factor), times(sizes), permutes=True)
 
 
-class Weighted(Linear):
+class WeightedLayer(Linear):
     """A layer with `weights` whose last axis is the outputs'."""
 
     def __init__(self, parent: Node, shape: tuple[int, ...], weights: Array) -> None:
@@ -91,7 +95,7 @@ class Weighted(Linear):
         raise NotImplementedError
 
 
-class Dense(Weighted):
+class Dense(WeightedLayer):
     """One vector times a matrix (inputs, outputs)."""
 
     def __init__(self, parent: Node, shape: tuple[int, ...], weights: Array) -> None:
@@ -108,7 +112,7 @@ class Dense(Weighted):
         return (abs(self.weights) * gain.reshape(-1, 1)).max(0).reshape(self.shape)
 
 
-class Convolution(Weighted):
+class Convolution(WeightedLayer):
     """A 2-D convolution in any layout, computed as NHWC."""
 
     def __init__(self, parent: Node, shape: tuple[int, ...], kernel: Array, params: dict[str, Any]) -> None:
@@ -123,9 +127,8 @@ class Convolution(Weighted):
         return convolve(array.transpose(self.given), weights, self.geometry).transpose(np.argsort(self.made))
 
     def pull(self, coefficients: Array) -> Sequence[Array]:
-        pulled = convolve_transposed(
-            coefficients.transpose(self.made), self.weights, self.geometry, self.area
-        )
+        maps = coefficients.transpose(self.made)
+        pulled = convolve_transposed(maps, self.weights, self.geometry, self.area)
         return [pulled.transpose(np.argsort(self.given))]
 
     def largest_terms(self, gain: Array) -> Array:
@@ -143,14 +146,8 @@ def linear_node(value: Value, parents: tuple[Node, ...], constants: dict[Value, 
     def using(others: Sequence[Any], **changes: Any) -> Callable[..., Array]:
         def call(*arrays: Array) -> Array:
             varying, rest = iter(arrays), iter(others)
-            operands = [
-                jnp.asarray(next(varying), v.dtype) if v.varies else next(rest) for v in operation.inputs
-            ]
-            result = operation(*operands, **changes)
-            result = (
-                result[operation.outputs.index(value)] if operation.primitive.multiple_results else result
-            )
-            return result.astype(float)
+            given = [next(varying).astype(v.dtype) if v.varies else next(rest) for v in operation.inputs]
+            return jax.tree.leaves(operation(*given, **changes))[operation.outputs.index(value)].astype(float)
 
         return call
 
@@ -168,8 +165,8 @@ def linear_node(value: Value, parents: tuple[Node, ...], constants: dict[Value, 
         def added(*radii: Array) -> Array:
             return sum((jnp.broadcast_to(radius, value.shape) for radius in radii), jnp.zeros(value.shape))
 
-        moves = name in _MOVES and varies[0] and len(parents) == 1
-        return Linear(parents, value.shape, using(fixed), apply, added if name == "sub" else apply, moves)
+        permutes = name in _PERMUTATIONS and varies[0] and len(parents) == 1
+        return Linear(parents, value.shape, using(fixed), apply, added if name == "sub" else apply, permutes)
     if name not in ("mul", "div", "dot_general", "conv_general_dilated"):
         raise UnsupportedOperation(name)
     if len(parents) > 1 or (name == "div" and varies[1]):
@@ -189,7 +186,7 @@ def _keeps_order(operation: Operation, value: Value) -> bool:
     return plain_reshape or operation.name in ("squeeze", "broadcast_in_dim")
 
 
-def _layer(operation: Operation, parent: Node, value: Value, weights: Array) -> Weighted | None:
+def _layer(operation: Operation, parent: Node, value: Value, weights: Array) -> WeightedLayer | None:
     side = int(operation.inputs[1].varies)
     if operation.name == "conv_general_dilated":
         if not side and weights.ndim == 4 and operation.params["batch_group_count"] == 1:

@@ -11,7 +11,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxattack.bounds import piecewise
-from jaxattack.bounds.activations import Activation, Curve, Maximum, Relu, sigmoid_touching, tanh_touching
+from jaxattack.bounds.activations import (
+    Activation,
+    Elementwise,
+    Maximum,
+    Relu,
+    sigmoid_tangency,
+    tanh_tangency,
+)
 from jaxattack.bounds.linear import Linear, Scale, linear_node
 from jaxattack.bounds.nodes import Node, UnsupportedOperation, Values
 from jaxattack.core.graph import Graph, Operation, Value, sigmoid_exponent
@@ -36,7 +43,7 @@ class Network:
             values[node] = node.function(*(values[parent] for parent in node.parents))
         return values
 
-    def leading_to(self, ends: Iterable[Node]) -> list[Node]:
+    def ancestors(self, ends: Iterable[Node]) -> list[Node]:
         """These nodes and all on which they depend, in order."""
         found = set(ends)
         for node in reversed(self.nodes):
@@ -45,9 +52,9 @@ class Network:
         return [node for node in self.nodes if node in found]
 
 
-def behind_moves(node: Node) -> Node:
+def before_permutations(node: Node) -> Node:
     """The node whose entries these are, moved and scaled."""
-    while isinstance(node, Linear) and node.moves:
+    while isinstance(node, Linear) and node.permutes:
         node = node.parents[0]
     return node
 
@@ -58,12 +65,10 @@ def build(graph: Graph, output: Value) -> Network:
     if not output.varies:
         fixed = constants.get(output, output.constant)
 
-        def nothing(change: Array) -> Array:
+        def zero(change: Array) -> Array:
             return jnp.zeros(output.shape, change.dtype)
 
-        return Network(
-            [start, Linear((start,), output.shape, lambda x: nothing(x) + fixed, nothing, nothing)]
-        )
+        return Network([start, Linear((start,), output.shape, lambda x: zero(x) + fixed, zero, zero)])
     values = [graph.argument, *(v for operation in graph.needed_for([output]) for v in operation.outputs)]
     order = {value: position for position, value in enumerate(values)}
     rules, wanted = {}, {output}
@@ -79,9 +84,9 @@ def build(graph: Graph, output: Value) -> Network:
         _enlist(made[value], nodes)
     network = Network(list(nodes))
     for node in network.activations:
-        before = behind_moves(node.parents[0])
+        before = before_permutations(node.parents[0])
         if isinstance(before, Activation):
-            node.direct = before.followed = True
+            node.stacked = before.feeds_stacked = True
     return network
 
 
@@ -101,7 +106,7 @@ def _rule(value: Value, order: dict[Value, int], constants: dict[Value, Any]) ->
     if name == "logistic":
         return varying, _sigmoid
     if name == "tanh":
-        return varying, lambda node: Curve((node,), node.shape, lax.tanh, touching=tanh_touching)
+        return varying, lambda node: Elementwise((node,), node.shape, lax.tanh, tangency=tanh_tangency)
     if name in ("reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"):
         return varying, lambda node: _extreme(name, node, value.shape, _windows(operation))
     if not piecewise.bends(operation):
@@ -121,7 +126,7 @@ def _rule(value: Value, order: dict[Value, int], constants: dict[Value, Any]) ->
 
 
 def _sigmoid(node: Node) -> Node:
-    return Curve((node,), node.shape, lax.logistic, touching=sigmoid_touching)
+    return Elementwise((node,), node.shape, lax.logistic, tangency=sigmoid_tangency)
 
 
 def _negated(node: Node) -> Node:

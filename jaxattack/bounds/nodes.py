@@ -1,6 +1,6 @@
 """What a network is made of.
 
-Everything is reckoned in changes Δ from the values at one point, the centre. Biases then drop out, and a
+Everything is computed in changes Δ from the values at one point, the centre. Biases then drop out, and a
 change of 1e-12 keeps all its digits.
 """
 

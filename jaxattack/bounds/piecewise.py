@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxattack.bounds.activations import Curve
+from jaxattack.bounds.activations import Elementwise
 from jaxattack.bounds.nodes import Node, UnsupportedOperation
 from jaxattack.core.graph import Operation, Value
 
@@ -19,6 +19,7 @@ _COMPARISONS = {"gt", "ge", "lt", "le"}
 _COPIES = {"convert_element_type", "copy", "copy_p", "stop_gradient"}
 _LOGIC = {"and", "or", "not"}
 _ELEMENTWISE = BENDS | _COMPARISONS | _COPIES | _LOGIC | {"add", "sub", "neg", "div"}
+JUMP_WIDTH = 5e-7  # relative: four float32 steps, within which rounding may put a comparison either way
 
 
 class Line(NamedTuple):
@@ -34,6 +35,7 @@ class Line(NamedTuple):
 
 
 def bends(operation: Operation) -> bool:
+    """Whether the operation is nonlinear in a way that may be part of a piecewise linear function."""
     if operation.name == "mul":
         return all(value.varies for value in operation.inputs)
     return operation.inputs[0].varies if operation.name == "select_n" else operation.name in BENDS
@@ -60,14 +62,15 @@ def common_source(value: Value, order: dict[Value, int]) -> tuple[Value, list[Op
 
 def piecewise_node(
     parent: Node, source: Value, operations: list[Operation], constants: dict[Value, Any]
-) -> Curve:
+) -> Elementwise:
+    """One node for the chain of `operations` that `common_source` found."""
+
     def function(array: Array) -> Array:
         arrays = {source: array.astype(source.dtype)}
         for operation in operations:
             operands = [arrays[v] if v.varies else constants[v] for v in operation.inputs]
-            arrays[operation.outputs[0]] = (
-                operands[0] if operation.name == "stop_gradient" else operation(*operands)
-            )
+            skipped = operation.name == "stop_gradient"
+            arrays[operation.outputs[0]] = operands[0] if skipped else operation(*operands)
         return arrays[operations[-1].outputs[0]].astype(float)
 
     lines, knots = {source: [Line(1.0, 0.0)]}, list[Array]()
@@ -77,7 +80,7 @@ def piecewise_node(
             for v in operation.inputs
         ]
         lines[operation.outputs[0]] = _lines(operation, operands, knots)
-    return Curve((parent,), parent.shape, function, knots)
+    return Elementwise((parent,), parent.shape, function, knots)
 
 
 def _lines(operation: Operation, operands: list[list[Line]], knots: list[Array]) -> list[Line]:
@@ -95,11 +98,8 @@ def _lines(operation: Operation, operands: list[list[Line]], knots: list[Array])
     if name in ("add", "sub"):
         return [a.plus(b if name == "add" else b.times(-1)) for a in first for b in last]
     if name in ("mul", "div") and _flat(last):
-        return [
-            a.times(b.intercept if name == "mul" else 1 / jnp.asarray(b.intercept))
-            for a in first
-            for b in last
-        ]
+        factors = [b.intercept if name == "mul" else 1 / jnp.asarray(b.intercept) for b in last]
+        return [a.times(factor) for a in first for factor in factors]
     if name == "mul" and _flat(first):
         return [b.times(a.intercept) for a in first for b in last]
     if name in ("mul", "div"):
@@ -108,8 +108,8 @@ def _lines(operation: Operation, operands: list[list[Line]], knots: list[Array])
         return [line for case in operands[1:] for line in case]
     if name in _LOGIC:
         return [zero, one]
-    rivals = [first, [zero]] if name in ("abs", "sign") else operands
-    for some, others in itertools.combinations(rivals, 2):
+    compared = [first, [zero]] if name in ("abs", "sign") else operands
+    for some, others in itertools.combinations(compared, 2):
         for a, b in itertools.product(some, others):
             knots += _crossing(a, b, jumps=name in _COMPARISONS or name == "sign")
     if name in _COMPARISONS:
@@ -132,5 +132,5 @@ def _crossing(first: Line, second: Line, jumps: bool) -> list[Array]:
     point = -intercept / slope
     if not jumps:
         return [point]
-    blur = jnp.nan_to_num((5e-7 * (abs(first.intercept) + abs(second.intercept)) + 1e-30) / abs(slope))
-    return [point - blur, point, point + blur]
+    width = jnp.nan_to_num((JUMP_WIDTH * (abs(first.intercept) + abs(second.intercept)) + 1e-30) / abs(slope))
+    return [point - width, point, point + width]

@@ -17,13 +17,13 @@ INNER = ("auto", "backward", "forward", "interval")
 BACKWARD_WORK = 1e11  # floating-point operations, for one backward pass from every neuron
 BACKWARD_DEPTH = 24  # activations; the code to compile grows with their square
 FORWARD_WORK = 4e12  # for one forward pass from every input
-CACHED_FLOATS = 2**18
+CACHED_FLOATS = 2**18  # 1 MiB, a core's second-level cache
 
 State = TypeVar("State")
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class BoundOptions:
     """What callers choose. Each new combination compiles again."""
 
     method: str = "crown"
@@ -34,14 +34,15 @@ class Options:
         for name, choices in (("method", METHODS), ("inner", INNER)):
             if getattr(self, name) not in choices:
                 raise InputError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
-        if self.memory is not None and not (
-            isinstance(self.memory, int | float) and 0 < self.memory < math.inf
-        ):
+        memory = 1 if self.memory is None else self.memory
+        if not (isinstance(memory, int | float) and 0 < memory < math.inf):
             raise InputError(f"memory must be a number of bytes above 0, not {self.memory!r}")
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class BoundPlan:
+    """How a network is bounded, and at what cost."""
+
     method: str
     inner: str  # how the inputs of activations are bounded
     rows: int  # vectors that pass through the network together
@@ -54,15 +55,14 @@ class Plan:
         if not self.differentiable:
             return lax.fori_loop(0, count, body, state)
         step = jax.checkpoint(body)  # or the gradient would keep every chunk's arrays
-        return lax.fori_loop(
-            0, most, lambda i, state: lax.cond(i < count, step, lambda _, s: s, i, state), state
-        )
+        return lax.fori_loop(0, most, lambda i, s: lax.cond(i < count, step, lambda _, s: s, i, s), state)
 
 
-def make_plan(network: Network, options: Options, *, differentiable: bool = False) -> Plan:
-    refined = [node.parents[0] for node in network.activations if not node.direct]
+def make_plan(network: Network, options: BoundOptions, *, differentiable: bool = False) -> BoundPlan:
+    """The tightest way of bounding hidden layers that the network's size allows, unless one is forced."""
+    refined = [node.parents[0] for node in network.activations if not node.stacked]
     work = {
-        "backward": sum(end.size * sum(node.work for node in network.leading_to([end])) for end in refined),
+        "backward": sum(end.size * sum(node.work for node in network.ancestors([end])) for end in refined),
         "forward": network.nodes[0].size * sum(node.work for node in network.nodes),
         "interval": 2 * sum(node.work for node in network.nodes),
     }
@@ -70,14 +70,12 @@ def make_plan(network: Network, options: Options, *, differentiable: bool = Fals
     if not network.activations:
         inner = "backward" if inner in ("auto", "forward") else inner
     elif inner == "auto":
-        affordable = len(refined) <= BACKWARD_DEPTH and work["backward"] <= max(
-            BACKWARD_WORK, work["forward"]
-        )
-        inner = "backward" if affordable else "forward"
+        affordable = work["backward"] <= max(BACKWARD_WORK, work["forward"])
+        inner = "backward" if affordable and len(refined) <= BACKWARD_DEPTH else "forward"
         inner = inner if work[inner] <= FORWARD_WORK else "interval"
     largest = max(node.size for node in network.nodes)
     row_bytes = 4 * (8 * largest + sum(node.size for node in network.activations))
     fitting = max(int(options.memory or working_bytes(None)) // row_bytes, 1)
     fastest = min(max(CACHED_FLOATS // largest, 32), 128) if jax.default_backend() == "cpu" else 2048
     rows = 2 ** (min(fitting, fastest).bit_length() - 1)
-    return Plan(options.method, inner, rows, row_bytes, work[inner], differentiable)
+    return BoundPlan(options.method, inner, rows, row_bytes, work[inner], differentiable)

@@ -12,10 +12,10 @@ from jax import Array, lax
 
 from jaxattack.bounds import backward, forward
 from jaxattack.bounds.activations import Activation, Relaxation
-from jaxattack.bounds.linear import Linear, Weighted
-from jaxattack.bounds.network import Network, behind_moves
+from jaxattack.bounds.linear import Linear, WeightedLayer
+from jaxattack.bounds.network import Network, before_permutations
 from jaxattack.bounds.nodes import Node, Values
-from jaxattack.bounds.plan import Plan
+from jaxattack.bounds.plan import BoundPlan
 from jaxattack.bounds.regions import Interval, Region
 
 # The allowance for float32 rounding, in our arithmetic and in the model's own.
@@ -23,85 +23,87 @@ VALUE_ROUNDING = 2.0**-20  # a share of the terms that make up a value
 CHANGE_ROUNDING = 2.0**-19  # a share of the bound on its change
 # A box makes intervals lopsided, but in L1 and L2 few neurons at once get far from the centre. So lines are
 # fitted no farther from it than this share of the interval.
-LOPSIDED = 0.1
+MAX_ANCHOR_SHIFT = 0.1
 
-Known = list[Interval]  # for each activation, bounds on the change of its input
+Preactivations = list[Interval]  # for each activation, bounds on the change of its input
 
 
-class Enclosure(NamedTuple):
-    """What is known of the inner layers over one region."""
+class LayerBounds(NamedTuple):
+    """Every node's interval and every activation's relaxation, over one region."""
 
     intervals: dict[Node, Interval]
-    lines: backward.Lines
+    lines: backward.Relaxations
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
-    """A network at one input."""
+class Propagator:
+    """Propagates bounds through a network, around one input."""
 
     network: Network
-    plan: Plan
+    plan: BoundPlan
     centre: Values
-    spreads: Values  # for the first layer, each neuron's largest change in the unit ball
+    dual_norms: Values  # for the first layer, each neuron's largest change in the unit ball
 
     @classmethod
-    def at(cls, network: Network, plan: Plan, point: Array, norm: float) -> "Problem":
-        gains, spreads = {network.nodes[0]: jnp.ones(point.shape)}, Values()
+    def at(cls, network: Network, plan: BoundPlan, point: Array, norm: float) -> "Propagator":
+        gains, dual_norms = {network.nodes[0]: jnp.ones(point.shape)}, Values()
         for node in network.nodes[1:] if norm < math.inf else ():
             if isinstance(node, Linear) and node.parents[0] in gains:
-                if node.moves:
+                if node.permutes:
                     gains[node] = node.magnitude(gains[node.parents[0]])
-                elif isinstance(node, Weighted):
-                    spreads[node] = node.dual_norms(gains[node.parents[0]], norm)
-        return cls(network, plan, network.at(point), spreads)
+                elif isinstance(node, WeightedLayer):
+                    dual_norms[node] = node.dual_norms(gains[node.parents[0]], norm)
+        return cls(network, plan, network.at(point), dual_norms)
 
     @property
     def output(self) -> Array:
         return self.centre[self.network.nodes[-1]].ravel()
 
-    def nothing_known(self) -> Known:
+    def unbounded(self) -> Preactivations:
+        """Pre-activation bounds that say nothing."""
         centres = (self.centre[node.parents[0]] for node in self.network.activations)
         return [(jnp.full_like(centre, -jnp.inf), jnp.full_like(centre, jnp.inf)) for centre in centres]
 
-    def outline(self, region: Region) -> Known | None:
-        """What the forward method, if it is the plan's, knows over this one region."""
+    def forward_bounds(self, region: Region) -> Preactivations | None:
+        """Pre-activation bounds by the forward method, if that is the plan's."""
         if self.plan.inner != "forward":
             return None
         return forward.bounds_over(self.network, self.centre, region, self.plan)
 
-    def known(self, enclosure: Enclosure) -> Known:
-        return [enclosure.intervals[node.parents[0]] for node in self.network.activations]
+    def preactivations(self, layers: LayerBounds) -> Preactivations:
+        """The bounds on each activation's input."""
+        return [layers.intervals[node.parents[0]] for node in self.network.activations]
 
-    def enclose(self, region: Region, known: Known | None = None) -> Enclosure:
+    def layer_bounds(self, region: Region, known: Preactivations | None = None) -> LayerBounds:
         """Bound every node, first to last. What is `known` must hold throughout the region."""
         start = self.network.nodes[0]
-        intervals, lines = {start: region.interval(start.shape)}, backward.Lines()
+        intervals, lines = {start: region.interval(start.shape)}, backward.Relaxations()
         given = dict(zip(self.network.activations, known or ()))
         for node in self.network.nodes[1:]:
             if isinstance(node, Linear):
                 intervals[node] = node.interval(*(intervals[parent] for parent in node.parents))
-                if node in self.spreads:
-                    spread = region.epsilon * self.spreads[node]
-                    intervals[node] = _meet(intervals[node], (-spread, spread))
+                if node in self.dual_norms:
+                    reach = region.epsilon * self.dual_norms[node]
+                    intervals[node] = _meet(intervals[node], (-reach, reach))
                 continue
             assert isinstance(node, Activation)
             source, centre = node.parents[0], self.centre[node.parents[0]]
             bounds = _meet(intervals[source], given.get(node, intervals[source]))
             refined = bounds
-            if self.plan.inner == "backward" and not node.direct and not _is_exact(source, region):
+            if self.plan.inner == "backward" and not node.stacked and not _is_exact(source, region):
                 refined = backward.refine(self.network, node, centre, bounds, lines, region, self.plan)
             intervals[source] = _meet(bounds, refined)
             # Without a box, `crown` is the textbook method, whose lines ignore what intervals know.
             textbook = region.down is None and self.plan.method == "crown"
             low, high = refined if textbook else intervals[source]
-            typical = (low + high) / 2
+            anchor = (low + high) / 2
             if region.norm < math.inf and not textbook:
-                typical = jnp.clip(typical, LOPSIDED * (low - high), LOPSIDED * (high - low))
-            lines[node] = node.relax(centre, (low, high), typical)
+                anchor = jnp.clip(anchor, MAX_ANCHOR_SHIFT * (low - high), MAX_ANCHOR_SHIFT * (high - low))
+            lines[node] = node.relax(centre, (low, high), anchor)
             intervals[node] = node.interval(centre, intervals[source])
-        return Enclosure(intervals, lines)
+        return LayerBounds(intervals, lines)
 
-    def each(self, function: Callable[[Any], Any], rows: Any) -> Any:
+    def map_rows(self, function: Callable[[Any], Any], rows: Any) -> Any:
         """Apply a function to rows (count, outputs), a chunk at a time."""
         shaped = rows.reshape(-1, *self.network.nodes[-1].shape)
         if len(rows) <= self.plan.rows:
@@ -109,39 +111,40 @@ class Problem:
         return lax.map(function, shaped, batch_size=self.plan.rows)
 
     def first_order(self, rows: Array, measure: Callable[[Array], Array]) -> tuple[Array, Array]:
-        """`measure` of each row's gradient at the centre, and the size of the terms in its value."""
-        lines = backward.Lines()
+        """`measure` of each row's gradient at the centre, and the magnitude of the terms in its value."""
+        lines = backward.Relaxations()
         for node in self.network.activations:
             slope, zero = node.slope(self.centre[node.parents[0]]), jnp.zeros_like(self.centre[node])
             lines[node] = Relaxation(slope, zero, slope, zero)
 
         def one(row: Array) -> tuple[Array, Array]:
-            pulled = backward.pull_back(self.network, {self.network.nodes[-1]: row}, lines, self.centre)
-            return measure(pulled.coefficients), pulled.size
+            pulled = backward.back_substitute(self.network, {self.network.nodes[-1]: row}, lines, self.centre)
+            return measure(pulled.coefficients), pulled.magnitude
 
-        return self.each(one, rows)
+        return self.map_rows(one, rows)
 
-    def falls(self, rows: Array, region: Region, enclosure: Enclosure) -> tuple[Array, Array]:
-        """How far each row · output can fall below its value at the centre, and the size of its terms."""
+    def drops(self, rows: Array, region: Region, layers: LayerBounds) -> tuple[Array, Array]:
+        """How far each row · output can drop below its value at the centre, and the magnitude of its terms."""
 
-        def coarse(row: Array) -> Array:
-            return backward.by_intervals(self.network, row, enclosure.intervals, region)
+        def ibp(row: Array) -> Array:
+            return backward.interval_bound(self.network, row, layers.intervals, region)
 
         def crown(row: Array) -> tuple[Array, Array]:
             start = {self.network.nodes[-1]: row}
-            pulled = backward.pull_back(self.network, start, enclosure.lines, self.centre)
-            bound = pulled.offset + region.minimum(pulled.coefficients, careful=True)
-            return jnp.fmax(bound, coarse(row)), pulled.size
+            pulled = backward.back_substitute(self.network, start, layers.lines, self.centre)
+            bound = pulled.offset + region.minimum(pulled.coefficients, exact=True)
+            return jnp.fmax(bound, ibp(row)), pulled.magnitude
 
         if self.plan.method == "ibp":
-            bounds, sizes = self.each(coarse, rows), self.first_order(rows, jnp.sum)[1]
+            bounds, magnitudes = self.map_rows(ibp, rows), self.first_order(rows, jnp.sum)[1]
         else:
-            bounds, sizes = self.each(crown, rows)
-        return jnp.where(jnp.isnan(bounds), jnp.inf, jnp.maximum(-bounds, 0)), sizes
+            bounds, magnitudes = self.map_rows(crown, rows)
+        return jnp.where(jnp.isnan(bounds), jnp.inf, jnp.maximum(-bounds, 0)), magnitudes
 
 
-def rounding(falls: Array, sizes: Array) -> Array:
-    return lax.stop_gradient(VALUE_ROUNDING * sizes + CHANGE_ROUNDING * falls)
+def allowance(drops: Array, magnitudes: Array) -> Array:
+    """The allowance for rounding in a bound."""
+    return lax.stop_gradient(VALUE_ROUNDING * magnitudes + CHANGE_ROUNDING * drops)
 
 
 def in_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -167,8 +170,8 @@ def _meet(first: Interval, second: Interval) -> Interval:
 
 def _is_exact(node: Node, region: Region) -> bool:
     """Whether intervals already give this node's true range."""
-    node = behind_moves(node)
-    first_layer = isinstance(node, Weighted) and not behind_moves(node.parents[0]).parents
+    node = before_permutations(node)
+    first_layer = isinstance(node, WeightedLayer) and not before_permutations(node.parents[0]).parents
     return not node.parents or (
         first_layer and (region.norm == math.inf or (region.norm == 2 and region.down is None))
     )

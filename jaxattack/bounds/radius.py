@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxattack.bounds import tight
-from jaxattack.bounds.classifier import Classifier, checked, classifier_of
-from jaxattack.bounds.forward import Ladder
-from jaxattack.bounds.plan import Options, Plan, make_plan
-from jaxattack.bounds.propagation import Enclosure, Known, Problem, in_full_precision, rounding
+from jaxattack.bounds.classifier import LogitNetwork, checked, logit_network
+from jaxattack.bounds.forward import BoundsByRadius
+from jaxattack.bounds.plan import BoundOptions, BoundPlan, make_plan
+from jaxattack.bounds.propagation import LayerBounds, Preactivations, Propagator, allowance, in_full_precision
 from jaxattack.bounds.regions import Region
 from jaxattack.bounds.search import largest_radius
 from jaxattack.core.inputs import LEVELS, as_pixels
@@ -31,16 +31,19 @@ STATUSES = {
     "not_finite": "The model's scores for the clean image are NaN or infinite, so the radius is 0.",
     "interrupted": "The run was stopped before this image, so the radius is 0.",
 }
-FIRST_GUESS = 0.5  # of the first-order distance to the boundary
-LOOSE_SHARE = 0.1  # of the same
+FIRST_GUESS = 0.5  # of the first-order distance to the boundary: about what CROWN proves on small networks
+LOOSE_SHARE = 0.1  # of the same; a radius below it says more of the bounds than of the model
 SAFETY = 4  # times the allowance for rounding that bounds on scores have
 UNBOUNDED = 1e6  # where the search ends if there is no box
-TUNED_RIVALS, ROUNDS = 10, 4
+TUNED_RIVALS = 10  # the closest classes; farther ones rarely limit the radius
+ROUNDS = 4  # of tuning, between which the radius moves and the hidden layers are bounded again
 
-Tighten = Callable[[Array, Region, Enclosure], Array]
+Tightening = Callable[[Array, Region, LayerBounds], Array]
 
 
-class Proof(NamedTuple):
+class CertifiedRadius(NamedTuple):
+    """What `certify_one` proves of one image."""
+
     radius: Array  # in pixel units
     status: Array  # an index into STATUSES
     evaluations: Array  # bounds that the search took
@@ -56,114 +59,130 @@ def certify_one(
     box: bool = True,
     inner: str = "auto",
     memory: int | None = None,
-) -> Proof:
+) -> CertifiedRadius:
     """`certify` for one (H, W, C) image, as a pure function for `jit` and `vmap`.
 
-    The model's parameters, the image and the label are traced. The radius has no gradient.
+    The model's parameters, the image and the label are traced; the other arguments are those of `certify`,
+    and are static.
+
+    Returns:
+        Scalars: the `radius` in pixel units, which has no gradient; the `status`, an index into `STATUSES`
+        with 0 for "certified"; and the bound `evaluations` that the search took.
     """
     model = checked(model, norm)
     if jnp.ndim(image) != 3 or jnp.ndim(label):
         came = f"{jnp.shape(image)} and {jnp.shape(label)}"
         raise InputError(f"certify_one takes one image (H, W, C) and one label, not shapes {came}")
-    return _certify_one(model, as_pixels(image), label, norm, box, Options(method, inner, memory))
+    return _certify_one(model, as_pixels(image), label, norm, box, BoundOptions(method, inner, memory))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 @in_full_precision
-def _certify_one(model: Model, image: Array, label: Array, norm: float, box: bool, options: Options) -> Proof:
+def _certify_one(
+    model: Model, image: Array, label: Array, norm: float, box: bool, options: BoundOptions
+) -> CertifiedRadius:
     model, image = jax.lax.stop_gradient((model, image))
-    classifier = classifier_of(model, image.shape)
+    classifier = logit_network(model, image.shape)
     return prove(classifier, make_plan(classifier.network, options), image, label, norm, box)
 
 
 @dataclasses.dataclass(frozen=True)
-class Margins:
-    """One image's leads over the other classes, and the share of each that a radius may cost."""
+class MarginBounds:
+    """One image's margins, and for a radius the ratio of each one's proved drop to its clean value."""
 
-    problem: Problem
+    propagator: Propagator
     rows: Array
-    leads: Array
+    clean: Array
     region: Region  # of any radius
-    ladder: Ladder | None
+    table: BoundsByRadius | None
 
-    def enclose(self, radius: Array, known: Known | None) -> tuple[Region, Enclosure]:
+    def layer_bounds(self, radius: Array, known: Preactivations | None) -> tuple[Region, LayerBounds]:
         region = self.region.replace(epsilon=radius)
-        return region, self.problem.enclose(region, self.ladder.at(radius) if self.ladder else known)
+        return region, self.propagator.layer_bounds(region, self.table.at(radius) if self.table else known)
 
-    def shares(self, radius: Array, known: Known, tighten: Tighten | None = None) -> tuple[Array, Known]:
-        region, enclosure = self.enclose(radius, known)
-        falls, sizes = self.problem.falls(self.rows, region, enclosure)
-        falls = tighten(falls, region, enclosure) if tighten else falls
-        room = self.leads - SAFETY * rounding(jnp.minimum(falls, self.leads), sizes)
-        shares = jnp.where(room > 0, falls / room, jnp.inf)
+    def ratios(
+        self, radius: Array, known: Preactivations, tighten: Tightening | None = None
+    ) -> tuple[Array, Preactivations]:
+        region, layers = self.layer_bounds(radius, known)
+        drops, magnitudes = self.propagator.drops(self.rows, region, layers)
+        drops = tighten(drops, region, layers) if tighten else drops
+        slack = self.clean - SAFETY * allowance(jnp.minimum(drops, self.clean), magnitudes)
+        ratios = jnp.where(slack > 0, drops / slack, jnp.inf)
         # The search never returns above a radius that failed, so that one's bounds hold from then on.
-        keep = functools.partial(jnp.where, jnp.all(shares < 1))
-        return shares, jax.tree.map(keep, known, self.problem.known(enclosure))
+        keep = functools.partial(jnp.where, jnp.all(ratios < 1))
+        return ratios, jax.tree.map(keep, known, self.propagator.preactivations(layers))
 
 
-def prove(classifier: Classifier, plan: Plan, image: Array, label: Array, norm: float, box: bool) -> Proof:
-    problem = Problem.at(classifier.network, plan, image[None], norm)
-    rows, leads = classifier.margins(label, problem.output)
-    limit = (
-        length(jnp.maximum(image, 1 - image).astype(float), norm) if box else jnp.asarray(UNBOUNDED, float)
-    )
+def prove(
+    classifier: LogitNetwork, plan: BoundPlan, image: Array, label: Array, norm: float, box: bool
+) -> CertifiedRadius:
+    """Search for the largest radius around one (H, W, C) image that the plan's method proves."""
+    propagator = Propagator.at(classifier.network, plan, image[None], norm)
+    rows, clean = classifier.margins(label, propagator.output)
+    farthest = jnp.maximum(image, 1 - image).astype(float)
+    limit = length(farthest, norm) if box else jnp.asarray(UNBOUNDED, float)
     region = Region.around(image[None], 1e-3, norm, box)
-    rates, sizes = problem.first_order(rows, lambda gradient: -region.minimum(gradient) / region.epsilon)
-    linear = rates / leads
-    distance = jnp.fmin(1 / abs(linear).max(), limit)  # to the boundary, to first order
-    finite = jnp.isfinite(problem.output).all()
-    clear = finite & (leads > SAFETY * rounding(jnp.zeros(()), sizes)).all()
-
-    guess, ladder = FIRST_GUESS * distance, None
-    if plan.inner == "forward":
-        ladder = Ladder.up_to(problem.network, problem.centre, region.replace(epsilon=distance), plan)
-        guess = jnp.minimum(guess, ladder.radii[-1] / 2)
-    margins = Margins(problem, rows, leads, region, ladder)
-    radius, count = largest_radius(
-        margins.shares, problem.nothing_known(), jnp.where(clear, guess, 0), linear, limit
+    rates, magnitudes = propagator.first_order(
+        rows, lambda gradient: -region.minimum(gradient) / region.epsilon
     )
-    if plan.method == "tight" and problem.network.activations:
+    linear = rates / clean
+    distance = jnp.fmin(1 / abs(linear).max(), limit)  # to the boundary, to first order
+    finite = jnp.isfinite(propagator.output).all()
+    decisive = finite & (clean > SAFETY * allowance(jnp.zeros(()), magnitudes)).all()
+
+    guess, table = FIRST_GUESS * distance, None
+    if plan.inner == "forward":
+        table = BoundsByRadius.up_to(
+            propagator.network, propagator.centre, region.replace(epsilon=distance), plan
+        )
+        guess = jnp.minimum(guess, table.radii[-1] / 2)
+    margins = MarginBounds(propagator, rows, clean, region, table)
+    guess = jnp.where(decisive, guess, 0)
+    radius, count = largest_radius(margins.ratios, propagator.unbounded(), guess, linear, limit)
+    if plan.method == "tight" and propagator.network.activations:
         radius, more = _tightened(margins, radius, linear, limit)
         count += more
 
-    faint = 0.5 / LEVELS * (1 if norm == math.inf else image.size ** (1 / norm))  # half a level everywhere
-    loose = ~(radius >= jnp.fmin(LOOSE_SHARE * distance, faint))
-    faults = {"not_finite": ~finite, "misclassified": (leads < 0).any(), "tie": ~clear, "too_loose": loose}
+    half_level = (
+        0.5 / LEVELS * (1 if norm == math.inf else image.size ** (1 / norm))
+    )  # half a level everywhere
+    loose = ~(radius >= jnp.fmin(LOOSE_SHARE * distance, half_level))
+    faults = {"not_finite": ~finite, "misclassified": (clean < 0).any(), "tie": ~decisive, "too_loose": loose}
     status = jnp.select(list(faults.values()), [list(STATUSES).index(name) for name in faults], 0)
-    return Proof(radius, status.astype(jnp.int32), count)
+    return CertifiedRadius(radius, status.astype(jnp.int32), count)
 
 
-def _tightened(margins: Margins, proved: Array, linear: Array, limit: Array) -> tuple[Array, Array]:
+def _tightened(margins: MarginBounds, proved: Array, linear: Array, limit: Array) -> tuple[Array, Array]:
     """Tune the closest rivals' multipliers while moving towards their radius; then freeze them and search."""
-    problem = margins.problem
-    tightener = tight.Tightener.of(problem, margins.region.norm)
+    propagator = margins.propagator
+    dual = tight.DualBound.of(propagator, margins.region.norm)
     _, closest = jax.lax.top_k(linear, min(len(linear), TUNED_RIVALS))
-    rows, leads = margins.rows[closest], margins.leads[closest]
+    rows, clean = margins.rows[closest], margins.clean[closest]
 
-    def tune(state: tuple[Array, tight.Tuning], _: None) -> tuple[tuple[Array, tight.Tuning], Array]:
-        radius, tunings = state
-        region, enclosure = margins.enclose(radius, None)
-        steps = functools.partial(
-            tightener.tune, region=region, enclosure=enclosure, steps=tight.STEPS // ROUNDS
-        )
-        tunings, falls = jax.vmap(steps)(tunings, rows)
-        plain = problem.falls(rows, region, enclosure)[0]
-        # A share grows about as a power of the radius, and no faster than CROWN's did on the way here.
-        power = jnp.fmin(jnp.fmax(jnp.log((plain / leads).max()) / jnp.log(radius / proved), 1), 6)
-        wanted = radius * (jnp.fmin(falls, plain) / leads).max() ** (-1 / power)
-        return (jnp.fmin(jnp.fmax(wanted, 1.01 * proved), limit), tunings), radius
+    def optimize(
+        state: tuple[Array, tight.DualState], _: None
+    ) -> tuple[tuple[Array, tight.DualState], Array]:
+        radius, states = state
+        region, layers = margins.layer_bounds(radius, None)
+        steps = functools.partial(dual.optimize, steps=tight.STEPS // ROUNDS)
+        states, drops = jax.vmap(lambda *lane: steps(*lane, region, layers))(states, rows)
+        crown_drops = propagator.drops(rows, region, layers)[0]
+        # A ratio grows about as a power of the radius, and no faster than CROWN's did on the way here.
+        power = jnp.fmin(jnp.fmax(jnp.log((crown_drops / clean).max()) / jnp.log(radius / proved), 1), 6)
+        wanted = radius * (jnp.fmin(drops, crown_drops) / clean).max() ** (-1 / power)
+        return (jnp.fmin(jnp.fmax(wanted, 1.01 * proved), limit), states), radius
 
-    first = jnp.minimum(proved * (1.2 if tightener.curved else 1.03), limit)
-    tunings = jax.vmap(lambda _: tightener.start())(rows)
-    (radius, tunings), _ = jax.lax.scan(tune, (first, tunings), length=ROUNDS)
+    first = jnp.minimum(proved * (1.2 if dual.quadratic else 1.03), limit)
+    states = jax.vmap(lambda _: dual.init())(rows)
+    (radius, states), _ = jax.lax.scan(optimize, (first, states), length=ROUNDS)
     ceiling = jnp.minimum(1.02 * radius, limit)
-    region, enclosure = margins.enclose(ceiling, None)
-    frozen = tightener.freeze(tunings, rows, region, enclosure)
+    region, layers = margins.layer_bounds(ceiling, None)
+    frozen = dual.freeze(states, rows, region, layers)
 
-    def tighten(falls: Array, region: Region, enclosure: Enclosure) -> Array:
-        return falls.at[closest].min(tightener.falls(frozen, rows, region, enclosure))
+    def tighten(drops: Array, region: Region, layers: LayerBounds) -> Array:
+        return drops.at[closest].min(dual.proved_drops(frozen, rows, region, layers))
 
-    shares = functools.partial(margins.shares, tighten=tighten)
+    ratios = functools.partial(margins.ratios, tighten=tighten)
     guess = jnp.where(proved > 0, radius, 0)
-    radius, count = largest_radius(shares, problem.known(enclosure), guess, linear, ceiling)
+    radius, count = largest_radius(ratios, propagator.preactivations(layers), guess, linear, ceiling)
     return jnp.maximum(radius, proved), count + ROUNDS + 1

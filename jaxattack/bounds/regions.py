@@ -8,6 +8,9 @@ from jax import Array, lax
 from jaxsweep.pytree import PyTree, static
 
 Interval = tuple[Array, Array]
+# Steps towards the best Lagrange multiplier: for hidden layers, where speed counts, and for the last bound.
+# Any multiplier gives a sound bound.
+L1_BISECTIONS, L2_ITERATIONS = (8, 24), (0, 6)
 
 
 class Region(PyTree):
@@ -20,6 +23,7 @@ class Region(PyTree):
 
     @classmethod
     def around(cls, image: Array, epsilon: Array | float, norm: float, box: bool) -> "Region":
+        """The ball around an image, cut to pixels in [0, 1] if `box`."""
         image = image.astype(float)
         down, up = (jnp.maximum(image, 0), jnp.maximum(1 - image, 0)) if box else (None, None)
         return cls(jnp.asarray(epsilon, image.dtype), down, up, norm)
@@ -30,52 +34,52 @@ class Region(PyTree):
             return jnp.full(shape, -self.epsilon), jnp.full(shape, self.epsilon)
         return -jnp.minimum(self.down, self.epsilon), jnp.minimum(self.up, self.epsilon)
 
-    def minimum(self, coefficients: Array, *, careful: bool = False) -> Array:
-        """A lower bound of coefficients · δ. `careful` takes more steps, after which it is exact."""
+    def minimum(self, coefficients: Array, *, exact: bool = False) -> Array:
+        """A lower bound of coefficients · δ. `exact` takes more steps, after which it is exact."""
         sizes = jnp.abs(coefficients).ravel()
         if self.down is None or self.up is None:
-            dual = sizes.max() if self.norm == 1 else root(sizes**2) if self.norm == 2 else sizes.sum()
+            dual = sizes.max() if self.norm == 1 else safe_norm(sizes**2) if self.norm == 2 else sizes.sum()
             return -self.epsilon * dual
-        room = jnp.where(coefficients.ravel() > 0, self.down.ravel(), self.up.ravel())
+        headroom = jnp.where(coefficients.ravel() > 0, self.down.ravel(), self.up.ravel())
         if self.norm == math.inf:
-            return -jnp.sum(sizes * jnp.minimum(room, self.epsilon))
+            return -jnp.sum(sizes * jnp.minimum(headroom, self.epsilon))
         # In units of epsilon, so that nothing underflows when it is tiny.
-        room = jnp.minimum(room * (1 / jnp.maximum(self.epsilon, 1e-18)), 1)
+        headroom = jnp.minimum(headroom * (1 / jnp.maximum(self.epsilon, 1e-18)), 1)
         if self.norm == 1:
-            return -self.epsilon * _largest_in_l1(sizes, room, 24 if careful else 8)
-        return -self.epsilon * _largest_in_l2(sizes, room, 6 if careful else 0)
+            return -self.epsilon * _largest_in_l1(sizes, headroom, L1_BISECTIONS[exact])
+        return -self.epsilon * _largest_in_l2(sizes, headroom, L2_ITERATIONS[exact])
 
 
-def root(squares: Array) -> Array:
+def safe_norm(squares: Array) -> Array:
     """√Σ, never too small through underflow, and with a finite gradient."""
     return jnp.sqrt(squares.sum() + squares.size * jnp.finfo(squares.dtype).tiny)
 
 
-def _largest_in_l2(sizes: Array, room: Array, steps: int) -> Array:
+def _largest_in_l2(sizes: Array, headroom: Array, steps: int) -> Array:
     """An upper bound of sizes · d over 0 ≤ d ≤ room, ‖d‖₂ ≤ 1: the Lagrangian's maximum, for any λ > 0."""
 
     def refit(_: int, multiplier: Array) -> Array:
-        free = sizes < multiplier * room
-        left = 1 - jnp.where(free, 0, jnp.where(sizes > 0, room, 0) ** 2).sum()
-        return root(jnp.where(free, sizes, 0) ** 2) * lax.rsqrt(jnp.maximum(left, 1e-6))
+        free = sizes < multiplier * headroom
+        left = 1 - jnp.where(free, 0, jnp.where(sizes > 0, headroom, 0) ** 2).sum()
+        return safe_norm(jnp.where(free, sizes, 0) ** 2) * lax.rsqrt(jnp.maximum(left, 1e-6))
 
-    multiplier = root(jnp.where(room > 0, sizes, 0) ** 2)
+    multiplier = safe_norm(jnp.where(headroom > 0, sizes, 0) ** 2)
     if steps:
         multiplier = lax.stop_gradient(lax.fori_loop(0, steps, refit, lax.stop_gradient(multiplier)))
-    change = jnp.minimum(sizes * (1 / multiplier), room)
+    change = jnp.minimum(sizes * (1 / multiplier), headroom)
     return jnp.sum(change * (sizes - multiplier / 2 * change)) + multiplier / 2
 
 
-def _largest_in_l1(sizes: Array, room: Array, steps: int) -> Array:
+def _largest_in_l1(sizes: Array, headroom: Array, steps: int) -> Array:
     """The same over ‖d‖₁ ≤ 1. The best λ is the size at which the budget, spent largest first, runs out."""
-    sizes = jnp.where(room > 0, sizes, 0)
+    sizes = jnp.where(headroom > 0, sizes, 0)
 
     def halve(_: int, bracket: Interval) -> Interval:
         middle = (bracket[0] + bracket[1]) / 2
-        overspent = jnp.where(sizes > middle, room, 0).sum() >= 1
+        overspent = jnp.where(sizes > middle, headroom, 0).sum() >= 1
         return jnp.where(overspent, middle, bracket[0]), jnp.where(overspent, bracket[1], middle)
 
     largest = lax.stop_gradient(sizes.max())
     _, high = lax.fori_loop(0, steps, halve, (jnp.zeros_like(largest), largest))
     multiplier = jnp.where(sizes <= high, sizes, 0).max()
-    return multiplier + jnp.sum(room * jnp.where(sizes <= multiplier, 0, sizes - multiplier))
+    return multiplier + jnp.sum(headroom * jnp.where(sizes <= multiplier, 0, sizes - multiplier))

@@ -1,45 +1,45 @@
 """Bounds on a function's outputs over one region. All are pure and differentiable."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxattack.bounds.classifier import Classifier, checked, classifier_of
+from jaxattack.bounds.classifier import LogitNetwork, checked, logit_network
 from jaxattack.bounds.network import Network
-from jaxattack.bounds.plan import Options, Plan, make_plan
-from jaxattack.bounds.propagation import Problem, in_full_precision, rounding
+from jaxattack.bounds.plan import BoundOptions, BoundPlan, make_plan
+from jaxattack.bounds.propagation import Propagator, allowance, in_full_precision
 from jaxattack.bounds.regions import Interval, Region
-from jaxattack.bounds.tight import tight_falls
+from jaxattack.bounds.tight import tight_drops
 from jaxattack.core.model import Model
 
 PAIRED_CLASSES = 16  # up to here, probabilities are bounded through the difference of each pair of logits
 
 
-def lower_bounds(problem: Problem, rows: Array, region: Region) -> Array:
+def lower_bounds(propagator: Propagator, rows: Array, region: Region) -> Array:
     """A lower bound of each of rows · output; -inf where there is none."""
-    enclosure = problem.enclose(region, problem.outline(region))
-    falls, sizes = problem.falls(rows, region, enclosure)
-    if problem.plan.method == "tight" and problem.network.activations:
-        falls = jnp.minimum(falls, tight_falls(problem, rows, region, enclosure))
-    bounds = rows @ problem.output - falls - rounding(falls, sizes)
+    layers = propagator.layer_bounds(region, propagator.forward_bounds(region))
+    drops, magnitudes = propagator.drops(rows, region, layers)
+    if propagator.plan.method == "tight" and propagator.network.activations:
+        drops = jnp.minimum(drops, tight_drops(propagator, rows, region, layers))
+    bounds = rows @ propagator.output - drops - allowance(drops, magnitudes)
     return jnp.where(bounds < jnp.inf, bounds, -jnp.inf)
 
 
-def both_bounds(network: Network, plan: Plan, point: Array, rows: Array, region: Region) -> Interval:
-    problem = Problem.at(network, plan, point, region.norm)
-    lower, negated = lower_bounds(problem, jnp.concatenate([rows, -rows]), region).reshape(2, -1)
+def both_bounds(network: Network, plan: BoundPlan, point: Array, rows: Array, region: Region) -> Interval:
+    """Lower and upper bounds of rows · output, over the region around `point`."""
+    propagator = Propagator.at(network, plan, point, region.norm)
+    lower, negated = lower_bounds(propagator, jnp.concatenate([rows, -rows]), region).reshape(2, -1)
     return lower, -negated
 
 
-def bound_scores(classifier: Classifier, plan: Plan, image: Array, region: Region, logits: bool) -> Interval:
+def bound_scores(
+    classifier: LogitNetwork, plan: BoundPlan, image: Array, region: Region, logits: bool
+) -> Interval:
     """Bounds (outputs,) on the model's own scores, or on its logits."""
     classes = classifier.network.nodes[-1].size
-    bound: Callable[[Array], Interval] = functools.partial(
-        both_bounds, classifier.network, plan, image[None], region=region
-    )
+    bound = functools.partial(both_bounds, classifier.network, plan, image[None], region=region)
     identity = jnp.eye(classes)
     if logits or not classifier.head:
         return bound(identity)
@@ -47,9 +47,9 @@ def bound_scores(classifier: Classifier, plan: Plan, image: Array, region: Regio
         lower, upper = map(jax.nn.log_sigmoid, bound(identity))
     else:
         if classes <= PAIRED_CLASSES:  # most[i, j] bounds logit j - logit i from above
-            problem = Problem.at(classifier.network, plan, image[None], region.norm)
+            propagator = Propagator.at(classifier.network, plan, image[None], region.norm)
             pairs = (identity[:, None] - identity[None]).reshape(-1, classes)
-            most = -lower_bounds(problem, pairs, region).reshape(classes, classes)
+            most = -lower_bounds(propagator, pairs, region).reshape(classes, classes)
         else:
             lower, upper = bound(identity)
             most = upper[None] - lower[:, None]
@@ -62,9 +62,9 @@ def bound_scores(classifier: Classifier, plan: Plan, image: Array, region: Regio
 def bound_gap(
     model: Model, image: Array, label: Array, target: Array, epsilon: Array | float, norm: float
 ) -> Array:
-    """ħ of Eq. 19 for one image: CROWN's upper bound of the label's lead over its closest rival.
+    """ħ of the minimum-examples paper's Eq. 19 for one image: CROWN's upper bound of the label's margin over its closest rival.
 
-    With a `target` other than -1, the lead is that of the best other class over the target.
+    With a `target` other than -1, the margin is that of the best other class over the target.
     """
     model = checked(model, norm)
     return _bound_gap(model, image, label, target, epsilon, norm)
@@ -73,13 +73,12 @@ def bound_gap(
 @functools.partial(jax.jit, static_argnums=5)
 @in_full_precision
 def _bound_gap(model: Model, image: Array, label: Array, target: Array, epsilon: Array, norm: float) -> Array:
-    classifier = classifier_of(model, image.shape)
-    plan = make_plan(classifier.network, Options(), differentiable=True)
-    problem = Problem.at(classifier.network, plan, image[None], norm)
+    classifier = logit_network(model, image.shape)
+    plan = make_plan(classifier.network, BoundOptions(), differentiable=True)
+    propagator = Propagator.at(classifier.network, plan, image[None], norm)
     targeted = target >= 0
-    rows, leads = classifier.margins(jnp.where(targeted, target, label), problem.output)
+    rows, margins = classifier.margins(jnp.where(targeted, target, label), propagator.output)
     sign, region = jnp.where(targeted, 1, -1), Region.around(image[None], epsilon, norm, True)
-    gaps = (
-        problem.falls(sign * rows, region, problem.enclose(region, problem.outline(region)))[0] - sign * leads
-    )
+    layers = propagator.layer_bounds(region, propagator.forward_bounds(region))
+    gaps = propagator.drops(sign * rows, region, layers)[0] - sign * margins
     return jnp.where(targeted, gaps.max(), gaps.min())

@@ -1,7 +1,8 @@
 """Find the largest radius that a bound proves, from few evaluations of it.
 
-The share of a margin that a bound gives up is close to `linear · radius + excess · radiusᵖ`. The search fits
-that to its last two points and tries the root; if that stops paying, it bisects.
+A safeguarded secant method in log-log space. The ratio of a margin's proved drop to its clean value is close
+to `linear · radius + excess · radiusᵖ`. The search fits that to its last two points and tries the root; if
+the steps stop shrinking, it bisects, as Brent's method does.
 """
 
 from collections.abc import Callable
@@ -11,80 +12,79 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 TOLERANCE = 2e-3  # how far below the largest provable radius the search may end
-SMALLEST = 1e-30
-MOST_BOUNDS = 48
-USUAL_POWER = 2.6
+SMALLEST = 1e-30  # radius; its products with weights still lie within float32's range
+MOST_BOUNDS = 48  # evaluations: enough to bisect that whole range down to the tolerance
+USUAL_POWER = 2.6  # p until two points are known; about what MLPs of three layers show
 
 
-class Point(NamedTuple):
+class RadiusTrial(NamedTuple):
     radius: Array  # its logarithm, as of every radius here
-    shares: Array
+    ratios: Array
 
 
-class Search(NamedTuple):
+class RadiusSearch(NamedTuple):
     proved: Array
     failed: Array
-    latest: Point
+    latest: RadiusTrial
     trial: Array  # the radius to try next
-    stride: Array  # the length of the step to the latest point
+    last_step: Array  # the length of the step to the latest point
     tried: Array
     done: Array
     carried: Any
 
 
 def largest_radius(
-    shares_at: Callable[[Array, Any], tuple[Array, Any]],
+    ratios_at: Callable[[Array, Any], tuple[Array, Any]],
     carried: Any,
     guess: Array,
     linear: Array,
     limit: Array,
 ) -> tuple[Array, Array]:
-    """The largest radius up to `limit` at which all shares are below 1, or 0; and the evaluations it took.
+    """The largest radius up to `limit` at which all ratios are below 1, or 0; and the evaluations it took.
 
-    `shares_at(radius, carried)` gives the share of each margin that may be lost within the radius, and what
-    the next call gets. `linear` is that share for a unit of radius, to first order. If `guess` is not above
+    `ratios_at(radius, carried)` gives the fraction of each margin that may be lost within the radius, and what
+    the next call gets. `linear` is that ratio for a unit of radius, to first order. If `guess` is not above
     0, nothing is evaluated.
     """
     top, bottom = jnp.log(limit), jnp.log(SMALLEST)
 
-    def step(state: Search) -> Search:
+    def step(state: RadiusSearch) -> RadiusSearch:
         radius, first = state.trial, state.tried == 0
-        shares, carried = shares_at(jnp.minimum(jnp.exp(radius), limit), state.carried)
-        holds = jnp.all(shares < 1)
+        ratios, carried = ratios_at(jnp.minimum(jnp.exp(radius), limit), state.carried)
+        holds = jnp.all(ratios < 1)
         proved, failed = jnp.where(holds, radius, state.proved), jnp.where(holds, state.failed, radius)
-        point = Point(radius, jnp.clip(jnp.nan_to_num(shares, nan=1e30), 1e-30, 1e30))
+        point = RadiusTrial(radius, jnp.clip(jnp.nan_to_num(ratios, nan=1e30), 1e-30, 1e30))
         distance, moved = _to_root(state.latest, point, linear, first), abs(radius - state.latest.radius)
         trial = radius + distance - TOLERANCE / 4
-        pays = (trial > proved) & (trial < failed) & (abs(distance) < 0.75 * state.stride)
+        converging = (trial > proved) & (trial < failed) & (abs(distance) < 0.75 * state.last_step)
         outward = radius + jnp.where(holds, 1, -1) * jnp.maximum(2 * moved, TOLERANCE)
         fallback = jnp.where(jnp.isfinite(failed - proved), (proved + failed) / 2, outward)
-        trial = jnp.clip(
-            jnp.where(pays | (first & jnp.isfinite(trial)), trial, fallback),
-            proved + TOLERANCE / 2,
-            failed - TOLERANCE / 4,
-        )
+        trial = jnp.where(converging | (first & jnp.isfinite(trial)), trial, fallback)
+        trial = jnp.clip(trial, proved + TOLERANCE / 2, failed - TOLERANCE / 4)
         close = holds & ~first & (moved < 0.2) & (distance < 0.6 * TOLERANCE)
         done = close | (failed - proved <= 0.99 * TOLERANCE) | (proved >= top) | (failed <= bottom)
-        stride, count = jnp.where(state.tried > 1, moved, jnp.inf), state.tried + 1
+        last_step, count = jnp.where(state.tried > 1, moved, jnp.inf), state.tried + 1
         trial = jnp.clip(trial, bottom, top)
-        return Search(proved, failed, point, trial, stride, count, done | (count >= MOST_BOUNDS), carried)
+        return RadiusSearch(
+            proved, failed, point, trial, last_step, count, done | (count >= MOST_BOUNDS), carried
+        )
 
-    never, trial = jnp.full_like(top, jnp.inf), jnp.minimum(jnp.log(guess), top)
-    start = Search(-never, never, Point(trial, linear), trial, never, jnp.int32(0), ~(guess > 0), carried)
+    infinite, trial = jnp.full_like(top, jnp.inf), jnp.minimum(jnp.log(guess), top)
+    latest, count, done = RadiusTrial(trial, linear), jnp.int32(0), ~(guess > 0)
+    start = RadiusSearch(
+        -infinite, infinite, latest, trial, last_step=infinite, tried=count, done=done, carried=carried
+    )
     end = lax.while_loop(lambda state: ~state.done, step, start)
     return jnp.minimum(jnp.exp(end.proved), limit), end.tried
 
 
-def _to_root(before: Point, now: Point, linear: Array, first: Array) -> Array:
-    """How far from the latest radius the first share reaches 1, by the fitted curves."""
+def _to_root(before: RadiusTrial, now: RadiusTrial, linear: Array, first: Array) -> Array:
+    """How far from the latest radius the first ratio reaches 1, by the fitted curves."""
     then, part = linear * jnp.exp(before.radius), linear * jnp.exp(now.radius)
-    convex = (now.shares > 1.02 * part) & (first | (before.shares > 1.02 * then))
-    then, part = (
-        jnp.where(convex, then, 0),
-        jnp.where(convex, part, 0),
-    )  # a box may bend a share the other way
-    excess = jnp.log(now.shares - part)
-    power = (excess - jnp.log(before.shares - then)) / (now.radius - before.radius)
+    convex = (now.ratios > 1.02 * part) & (first | (before.ratios > 1.02 * then))
+    then, part = jnp.where(convex, then, 0), jnp.where(convex, part, 0)  # a box may make a ratio concave
+    excess = jnp.log(now.ratios - part)
+    power = (excess - jnp.log(before.ratios - then)) / (now.radius - before.radius)
     power = jnp.fmax(jnp.where(first, jnp.where(convex, USUAL_POWER, 1), power), 0.05)
 
     def newton(_: int, distance: Array) -> Array:

@@ -27,6 +27,7 @@ class Value:
 
     @property
     def made_by(self) -> str:
+        """The name of the primitive that computes it, if any."""
         return self.source.name if self.source else ""
 
     @property
@@ -47,6 +48,8 @@ class Value:
 
 @dataclasses.dataclass(eq=False)
 class Operation:
+    """One equation of the jaxpr."""
+
     primitive: Any
     params: dict[str, Any]
     inputs: tuple[Value, ...]
@@ -63,6 +66,8 @@ class Operation:
 
 @dataclasses.dataclass(frozen=True)
 class Graph:
+    """A function of one array, as operations in order."""
+
     argument: Value
     operations: list[Operation]
     output: Value
@@ -94,13 +99,13 @@ def _run(operations: list[Operation], arrays: dict[Value, Any]) -> dict[Value, A
     return arrays
 
 
-def trace(function: Callable[[Any], Any], argument: Any, *, plain: bool = False) -> Graph:
+def trace(function: Callable[[Any], Any], argument: Any, *, inline_all: bool = False) -> Graph:
     """The graph of a function of one array to one array, with nested `jit` calls inlined.
 
-    With `plain`, so are functions with custom derivatives and choices by platform, and scans are unrolled.
+    With `inline_all`, so are functions with custom derivatives and choices by platform, and scans are unrolled.
     """
-    graph = _flatten(function, argument, CALLS | CUSTOM_DERIVATIVES if plain else CALLS)
-    if plain and any(operation.name == "scan" for operation in graph.operations):
+    graph = _flatten(function, argument, CALLS | CUSTOM_DERIVATIVES if inline_all else CALLS)
+    if inline_all and any(operation.name == "scan" for operation in graph.operations):
         with jax.disable_jit():
             return _flatten(function, argument, CALLS | CUSTOM_DERIVATIVES)
     return graph
@@ -151,8 +156,8 @@ def _platform_branch(params: dict[str, Any]) -> Any:
     """This platform's branch of `lax.platform_dependent`; the default, if that has a batching rule."""
     here = {"gpu": {"cuda", "rocm"}}.get(jax.default_backend(), {jax.default_backend()})
     for platforms, branch in zip(params["branches_platforms"], params["branches"]):
-        tuned = any(equation.primitive.name == "custom_vmap_call" for equation in branch.eqns)
-        if platforms and here.intersection(platforms) and not tuned:
+        has_batching_rule = any(equation.primitive.name == "custom_vmap_call" for equation in branch.eqns)
+        if platforms and here.intersection(platforms) and not has_batching_rule:
             return branch
     return params["branches"][-1]
 
@@ -168,8 +173,8 @@ def find_logits(scores: Value) -> tuple[str, Value]:
     """What made the scores ("softmax", "log_softmax", "sigmoid" or "") and the value that went in."""
     rows = scores.shape[0] if scores.shape else 1
     if np.prod(scores.shape) == rows:
-        last = sigmoid_exponent(_source(scores)) or _source(scores)
-        made_by = "logistic" if last is _source(scores) else "neg"
+        last = sigmoid_exponent(_unwrapped(scores)) or _unwrapped(scores)
+        made_by = "logistic" if last is _unwrapped(scores) else "neg"
         return ("sigmoid", last.operands[0]) if last.made_by == made_by else ("", scores)
     return _softmax(scores, rows) or ("", scores)
 
@@ -189,55 +194,57 @@ def sigmoid_exponent(value: Value) -> Value | None:
 
 
 def _softmax(scores: Value, rows: int) -> tuple[str, Value] | None:
-    value = _source(scores)
+    value = _unwrapped(scores)
     if value.made_by in ("log", "exp"):
         needs, gives = ("softmax", "log_softmax") if value.made_by == "log" else ("log_softmax", "softmax")
         found = _softmax(value.operands[0], rows)
         return (gives, found[1]) if found and found[0] == needs else None
-    if value.made_by not in ("div", "sub") or not _one_a_row(value.operands[1], rows):
+    if value.made_by not in ("div", "sub") or not _is_per_row(value.operands[1], rows):
         return None
-    top, bottom = _source(value.operands[0]), _source(value.operands[1], spread=True)
+    top, bottom = _unwrapped(value.operands[0]), _unwrapped(value.operands[1], broadcasts=True)
     if value.made_by == "div":
         exponent = _summed_exponent(bottom, rows)
-        if exponent and top.made_by == "exp" and _same(top.operands[0], exponent):
+        if exponent and top.made_by == "exp" and _equivalent(top.operands[0], exponent):
             return "softmax", _unshifted(exponent, rows)
         return None
     # z - log Σ exp z, or z - (log Σ exp(z - shift) + shift)
     terms = bottom.operands if bottom.made_by == "add" else (bottom,)
     for logarithm, *shift in (terms, terms[::-1]):
-        logarithm = _source(logarithm, spread=True)
+        logarithm = _unwrapped(logarithm, broadcasts=True)
         exponent = _summed_exponent(logarithm.operands[0], rows) if logarithm.made_by == "log" else None
         if exponent and shift:
-            matched = exponent.made_by == "sub" and _same(exponent.operands[1], shift[0], spread=True)
-            exponent = exponent.operands[0] if matched and _one_a_row(exponent.operands[1], rows) else None
-        if exponent and _same(top, exponent):
+            matched = exponent.made_by == "sub" and _equivalent(
+                exponent.operands[1], shift[0], broadcasts=True
+            )
+            exponent = exponent.operands[0] if matched and _is_per_row(exponent.operands[1], rows) else None
+        if exponent and _equivalent(top, exponent):
             return "log_softmax", _unshifted(top, rows)
     return None
 
 
 def _summed_exponent(total: Value, rows: int) -> Value | None:
     """z, if `total` is the sum of exp(z) over each row."""
-    total = _source(total, spread=True)
+    total = _unwrapped(total, broadcasts=True)
     if total.made_by == "abs":
-        total = _source(total.operands[0], spread=True)
+        total = _unwrapped(total.operands[0], broadcasts=True)
     if total.made_by != "reduce_sum" or np.prod(total.shape) != rows:
         return None
-    terms = _source(total.operands[0])
+    terms = _unwrapped(total.operands[0])
     by_rows = rows == 1 or (total.source and 0 not in total.source.params["axes"] and total.shape[0] == rows)
     return terms.operands[0] if terms.made_by == "exp" and by_rows else None
 
 
 def _unshifted(value: Value, rows: int) -> Value:
     """The value before one number, such as the maximum, was taken from each row."""
-    value = _source(value)
+    value = _unwrapped(value)
     if value.made_by == "sub":
         logits, shift = value.operands
-        if logits.shape == value.shape and shift.varies and _one_a_row(shift, rows):
+        if logits.shape == value.shape and shift.varies and _is_per_row(shift, rows):
             return logits
     return value
 
 
-def _one_a_row(value: Value, rows: int) -> bool:
+def _is_per_row(value: Value, rows: int) -> bool:
     """Whether all classes of an image get the same number."""
     if value.source and value.made_by == "broadcast_in_dim":
         inner, axes = value.operands[0], value.source.params["broadcast_dimensions"]
@@ -247,15 +254,15 @@ def _one_a_row(value: Value, rows: int) -> bool:
     return bool(size == 1 or size == rows == value.shape[0])
 
 
-def _source(value: Value, *, spread: bool = False) -> Value:
-    """The value before steps that keep every number in its place, and with `spread` before broadcasts."""
+def _unwrapped(value: Value, *, broadcasts: bool = False) -> Value:
+    """The value before steps that keep every number in its place, and with `broadcasts` before broadcasts."""
     while value.source:
         name, inner = value.made_by, value.operands[0] if value.operands else value
         kept = np.prod(inner.shape) == np.prod(value.shape)
         if not (
             name in ("copy", "copy_p", "stop_gradient", "squeeze")
             or (name == "reshape" and value.source.params["dimensions"] is None)
-            or (name == "broadcast_in_dim" and (kept or spread))
+            or (name == "broadcast_in_dim" and (kept or broadcasts))
             or (name == "convert_element_type" and jax.numpy.issubdtype(value.dtype, np.floating))
         ):
             break
@@ -263,20 +270,13 @@ def _source(value: Value, *, spread: bool = False) -> Value:
     return value
 
 
-def _same(first: Value, second: Value, *, spread: bool = False, depth: int = 12) -> bool:
+def _equivalent(first: Value, second: Value, *, broadcasts: bool = False, depth: int = 12) -> bool:
     """Whether two values are one, or were computed alike from the same values."""
-    first, second = _source(first, spread=spread), _source(second, spread=spread)
+    first, second = _unwrapped(first, broadcasts=broadcasts), _unwrapped(second, broadcasts=broadcasts)
     if first is second or (first.literal() is not None and first.literal() == second.literal()):
         return True
     if not (depth and first.source and second.source and len(first.source.outputs) == 1):
         return False
-    alike = (first.made_by, first.shape, len(first.operands)) == (
-        second.made_by,
-        second.shape,
-        len(second.operands),
-    )
-    return (
-        alike
-        and first.source.params == second.source.params
-        and all(_same(a, b, depth=depth - 1) for a, b in zip(first.operands, second.operands))
-    )
+    one, other = ((v.made_by, v.shape, len(v.operands)) for v in (first, second))
+    alike = one == other and first.source.params == second.source.params
+    return alike and all(_equivalent(a, b, depth=depth - 1) for a, b in zip(first.operands, second.operands))

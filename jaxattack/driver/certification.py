@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxattack.bounds.classifier import checked, classifier_of
-from jaxattack.bounds.plan import Options, Plan, make_plan
+from jaxattack.bounds.classifier import checked, logit_network
+from jaxattack.bounds.plan import BoundOptions, BoundPlan, make_plan
 from jaxattack.bounds.propagation import in_full_precision, is_traced
-from jaxattack.bounds.radius import STATUSES, Proof, prove
+from jaxattack.bounds.radius import STATUSES, CertifiedRadius, prove
 from jaxattack.bounds.regions import Interval, Region
 from jaxattack.bounds.scores import bound_scores
 from jaxattack.core.inputs import as_images, as_labels, as_pixels
@@ -69,7 +69,7 @@ def certify(
     A new model function, image shape or option compiles again.
     """
     model = checked(model, norm)
-    options = Options(method, inner, memory)
+    options = BoundOptions(method, inner, memory)
     images = as_images(images, model.input_shape)
     scorer = scorer_for(model, images.shape[1:], batch_size)
     assert isinstance(scorer, ModelScorer)
@@ -109,26 +109,28 @@ def certify(
     return Certificate(radius, status, evaluations, method, norm, plan.inner)
 
 
-def plan_for(model: Model, shape: tuple[int, ...], options: Options | None = None) -> Plan:
+def plan_for(model: Model, shape: tuple[int, ...], options: BoundOptions | None = None) -> BoundPlan:
     """How the model would be bounded, and at what cost, without compiling anything.
 
     Raises `UnsupportedOperation` if it can't be.
     """
-    return _planned.trace(model, tuple(shape), options or Options()).out_info.plan
+    return _planned.trace(model, tuple(shape), options or BoundOptions()).out_info.plan
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Planned:
-    plan: Plan
+    plan: BoundPlan
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _planned(model: Model, shape: tuple[int, ...], options: Options) -> _Planned:
-    return _Planned(make_plan(classifier_of(model, shape).network, options))
+def _planned(model: Model, shape: tuple[int, ...], options: BoundOptions) -> _Planned:
+    return _Planned(make_plan(logit_network(model, shape).network, options))
 
 
-def _side_by_side(plan: Plan, options: Options, count: int, most: int | None = None) -> tuple[int, int]:
+def _side_by_side(
+    plan: BoundPlan, options: BoundOptions, count: int, most: int | None = None
+) -> tuple[int, int]:
     """How many of `count` images are bounded at once: under `vmap`, and on threads.
 
     A CPU is quickest with one image to a core, whose loops then end as soon as that image is done.
@@ -149,14 +151,14 @@ def _prove_all(
     count: Array,
     norm: float,
     box: bool,
-    options: Options,
+    options: BoundOptions,
     lanes: int,
-) -> Proof:
+) -> CertifiedRadius:
     """Proofs for the first `count` images. What depends only on the weights is done once."""
-    classifier = classifier_of(model, images.shape[1:])
+    classifier = logit_network(model, images.shape[1:])
     one = functools.partial(prove, classifier, make_plan(classifier.network, options), norm=norm, box=box)
 
-    def group(number: Array, found: Proof) -> Proof:
+    def group(number: Array, found: CertifiedRadius) -> CertifiedRadius:
         some = [lax.dynamic_slice_in_dim(array, number * lanes, lanes) for array in (images, labels)]
         proofs = jax.vmap(one)(*some) if lanes > 1 else one(*(array[0] for array in some))
         return jax.tree.map(
@@ -167,7 +169,7 @@ def _prove_all(
             proofs,
         )
 
-    blank = Proof(*(jnp.zeros(len(images), dtype) for dtype in (jnp.float32, jnp.int32, jnp.int32)))
+    blank = CertifiedRadius(*(jnp.zeros(len(images), dtype) for dtype in (jnp.float32, jnp.int32, jnp.int32)))
     return lax.fori_loop(0, -(-count // lanes), group, blank)
 
 
@@ -199,7 +201,7 @@ def score_bounds(
         if given.dtype.kind not in "uif" or not (np.isfinite(given) & (given >= 0)).all():
             raise InputError(f"epsilon must be finite and at least 0, not {given}")
     epsilons = jnp.broadcast_to(jnp.asarray(epsilon, jnp.float32), len(images))
-    return _score_bounds(model, images, epsilons, norm, box, logits, Options(method, inner, memory))
+    return _score_bounds(model, images, epsilons, norm, box, logits, BoundOptions(method, inner, memory))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
@@ -211,9 +213,9 @@ def _score_bounds(
     norm: float,
     box: bool,
     logits: bool,
-    options: Options,
+    options: BoundOptions,
 ) -> Interval:
-    classifier = classifier_of(model, images.shape[1:])
+    classifier = logit_network(model, images.shape[1:])
     plan = make_plan(classifier.network, options, differentiable=True)
 
     def one(image: Array, epsilon: Array) -> Interval:
@@ -222,6 +224,8 @@ def _score_bounds(
     return _map(one, plan, options, images, epsilons)
 
 
-def _map(function: Callable[..., Interval], plan: Plan, options: Options, *arrays: Array) -> Interval:
+def _map(
+    function: Callable[..., Interval], plan: BoundPlan, options: BoundOptions, *arrays: Array
+) -> Interval:
     lanes, _ = _side_by_side(plan, options, len(arrays[0]))
     return lax.map(lambda entries: function(*entries), arrays, batch_size=lanes if lanes > 1 else None)

@@ -201,7 +201,7 @@ def test_without_the_box_it_is_textbook_crown(norm, dual, epsilon):
 @pytest.mark.parametrize("norm", [1, 2])
 def test_the_minimum_over_a_ball_in_a_box_is_exact(norm):
     rng = np.random.default_rng(2)
-    minimum = jax.jit(lambda region, a: (region.minimum(a), region.minimum(a, careful=True)))
+    minimum = jax.jit(lambda region, a: (region.minimum(a), region.minimum(a, exact=True)))
     for epsilon in (0.05, 0.7, 1.5, 30):
         point, coefficients = rng.uniform(-0.3, 1.3, 12).clip(0, 1), rng.normal(size=12)
         room, sizes = np.where(coefficients > 0, point, 1 - point), abs(coefficients)
