@@ -28,6 +28,7 @@ from .driver.bracketing import Bracket as Bracket
 from .driver.bracketing import bracket as bracket
 from .driver.certification import Certificate as Certificate
 from .driver.certification import certify as certify
+from .driver.certification import plan_for as plan_for
 from .driver.certification import score_bounds as score_bounds
 from .driver.evaluation import Evaluation as Evaluation
 from .driver.evaluation import evaluate as evaluate

@@ -40,7 +40,8 @@ def output_bounds(
             than combining bounds afterwards.
         method, inner, memory: As for `certify`.
 
-    >>> lower, upper = output_bounds(lambda x: jax.nn.relu(x[0] - x[1]), [0, 0], [2, 1])
+    >>> import jax, jaxattack as ja
+    >>> lower, upper = ja.output_bounds(lambda x: jax.nn.relu(x[0] - x[1]), [0, 0], [2, 1])
     >>> round(float(upper), 3)
     2.0
     """

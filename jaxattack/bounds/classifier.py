@@ -1,7 +1,6 @@
 """A classifier as bounds see it: a network up to its logits, and its margins as rows of coefficients."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import jax
@@ -10,7 +9,6 @@ from jax import Array
 
 from jaxattack.bounds.network import Network, build
 from jaxattack.core.graph import find_logits, trace
-from jaxattack.core.metrics import NORMS
 from jaxattack.core.model import BlackBox, Model, as_scores
 from jaxsweep.errors import InputError
 
@@ -40,24 +38,19 @@ class LogitNetwork(NamedTuple):
 
 def logit_network(model: Model, shape: tuple[int, ...]) -> LogitNetwork:
     """The model on images of `shape` (H, W, C). Raises `UnsupportedOperation` if it can't be bounded."""
-    graph = trace(
-        functools.partial(model.apply, model.params), jnp.zeros((1, *shape), jnp.float32), inline_all=True
-    )
+    image = jnp.zeros((1, *shape), jnp.float32)
+    graph = trace(functools.partial(model.apply, model.params), image, inline_all=True)
     jax.eval_shape(lambda scores: as_scores(scores, 1), jax.ShapeDtypeStruct(graph.output.shape, jnp.float32))
     head, logits = find_logits(graph.output)
     return LogitNetwork(build(graph, logits), head, 0.5 if model.probabilities and not head else 0.0)
 
 
-def checked(model: Model | BlackBox, norm: float) -> Model:
-    """The model, if it and the norm are of a kind that bounds take."""
+def checked(model: Model | BlackBox) -> Model:
+    """The model, if bounds can read its operations."""
     if isinstance(model, BlackBox):
         raise InputError(
             f"bounds need a Model's operations, and {model.name or 'a BlackBox'} gives only scores"
         )
     if not isinstance(model, Model):
         raise InputError(f"bounds need a Model, whose operations they can read, not a {type(model).__name__}")
-    if isinstance(norm, jax.core.Tracer):
-        raise InputError("norm picks the code, so it can't be traced: make it static")
-    if norm not in NORMS:
-        raise InputError(f"norm must be 1, 2 or {math.inf}, not {norm!r}")
     return model

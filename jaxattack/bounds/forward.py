@@ -26,6 +26,7 @@ from jaxattack.bounds.network import Network
 from jaxattack.bounds.nodes import Node, Values
 from jaxattack.bounds.plan import BoundPlan
 from jaxattack.bounds.regions import Interval, Region
+from jaxattack.core.norms import L1, L2, LINF
 from jaxsweep.devices import round_up
 
 ERROR_WORK = 4e11  # floating-point operations for the passes of unstable neurons
@@ -100,20 +101,22 @@ class Linearization:
 
         def chunk(number: Array, totals: Layers) -> Layers:
             def gather(total: Array, changes: Array) -> Array:
-                if region.norm == math.inf:
+                if region.norm is LINF:
                     return total + lax.dynamic_slice_in_dim(radii, number * rows, rows) @ abs(changes)
-                if region.norm == 1:
+                if region.norm is L1:
                     return jnp.maximum(total, abs(changes).max(0))
                 return total + (changes**2).sum(0)
 
             return self.push(None, number * rows + jnp.arange(rows), gather, totals)
 
-        tiny = start.size * jnp.finfo(low.dtype).tiny if region.norm == 2 else 0  # for squares that underflow
+        tiny = (
+            start.size * jnp.finfo(low.dtype).tiny if region.norm is L2 else 0
+        )  # for squares that underflow
         totals = [jnp.full(node.parents[0].size, tiny, low.dtype) for node in self.network.activations]
         totals = self.plan.repeat(jnp.int32(chunks), chunks, chunk, totals)
-        if region.norm == math.inf:
+        if region.norm is LINF:
             return (low + high) / 2, totals
-        dual_norms = map(jnp.sqrt, totals) if region.norm == 2 else totals
+        dual_norms = map(jnp.sqrt, totals) if region.norm is L2 else totals
         return jnp.zeros_like(low), [region.epsilon * dual_norm for dual_norm in dual_norms]
 
     def intervals(
@@ -142,7 +145,7 @@ class Linearization:
     def sweep(self, middle: Array, radii: Layers, scales: Array, max_growth: Array | float) -> list[Interval]:
         """Bounds (scales, *shape) for each activation, with the input's part grown by each of `scales`.
 
-        No more work goes to a scale once its bounds are as wide as the input's part alone at scale `max_growth`.
+        No more work goes to a scale once its bounds are as wide as the input's part alone at `max_growth`.
         """
         activations, rows, costs = self.network.activations, self.plan.rows, self.costs()
         length = round_up(max(node.size for node in activations), rows)

@@ -14,6 +14,7 @@ from jaxattack.bounds.nodes import Node, UnsupportedOperation
 from jaxattack.bounds.regions import Interval
 from jaxattack.core.convolution import Geometry, convolve, convolve_transposed
 from jaxattack.core.graph import Operation, Value
+from jaxattack.core.norms import L2, Norm
 
 _IDENTITIES = {"copy", "copy_p", "stop_gradient", "convert_element_type", "name", "sharding_constraint"}
 # Each entry of the result is a different entry of the operand, or a constant.
@@ -84,9 +85,9 @@ class WeightedLayer(Linear):
     def product(self, array: Array, weights: Array) -> Array:
         raise NotImplementedError
 
-    def dual_norms(self, gain: Array, norm: float) -> Array:
+    def dual_norms(self, gain: Array, norm: Norm) -> Array:
         """Each output's largest change when the input is `gain` times a point of the unit L1 or L2 ball."""
-        if norm == 2:
+        if norm is L2:
             underflow = self.products * jnp.finfo(gain.dtype).tiny * (1 + gain.max() ** 2)
             return jnp.sqrt(self.product(gain**2, self._squares) + underflow)
         return self.largest_terms(gain)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from jaxattack.bounds.network import Network, before_permutations
 from jaxattack.bounds.nodes import Node, Values
 from jaxattack.bounds.plan import BoundPlan
 from jaxattack.bounds.regions import Interval, Region
+from jaxattack.core.norms import L2, LINF, Norm
 
 # The allowance for float32 rounding, in our arithmetic and in the model's own.
 VALUE_ROUNDING = 2.0**-20  # a share of the terms that make up a value
@@ -45,9 +45,9 @@ class Propagator:
     dual_norms: Values  # for the first layer, each neuron's largest change in the unit ball
 
     @classmethod
-    def at(cls, network: Network, plan: BoundPlan, point: Array, norm: float) -> "Propagator":
+    def at(cls, network: Network, plan: BoundPlan, point: Array, norm: Norm) -> "Propagator":
         gains, dual_norms = {network.nodes[0]: jnp.ones(point.shape)}, Values()
-        for node in network.nodes[1:] if norm < math.inf else ():
+        for node in network.nodes[1:] if norm is not LINF else ():
             if isinstance(node, Linear) and node.parents[0] in gains:
                 if node.permutes:
                     gains[node] = node.magnitude(gains[node.parents[0]])
@@ -97,7 +97,7 @@ class Propagator:
             textbook = region.down is None and self.plan.method == "crown"
             low, high = refined if textbook else intervals[source]
             anchor = (low + high) / 2
-            if region.norm < math.inf and not textbook:
+            if region.norm is not LINF and not textbook:
                 anchor = jnp.clip(anchor, MAX_ANCHOR_SHIFT * (low - high), MAX_ANCHOR_SHIFT * (high - low))
             lines[node] = node.relax(centre, (low, high), anchor)
             intervals[node] = node.interval(centre, intervals[source])
@@ -124,7 +124,7 @@ class Propagator:
         return self.map_rows(one, rows)
 
     def drops(self, rows: Array, region: Region, layers: LayerBounds) -> tuple[Array, Array]:
-        """How far each row · output can drop below its value at the centre, and the magnitude of its terms."""
+        """How far each row · output can drop from its value at the centre, and the magnitude of its terms."""
 
         def ibp(row: Array) -> Array:
             return backward.interval_bound(self.network, row, layers.intervals, region)
@@ -173,5 +173,5 @@ def _is_exact(node: Node, region: Region) -> bool:
     node = before_permutations(node)
     first_layer = isinstance(node, WeightedLayer) and not before_permutations(node.parents[0]).parents
     return not node.parents or (
-        first_layer and (region.norm == math.inf or (region.norm == 2 and region.down is None))
+        first_layer and (region.norm is LINF or (region.norm is L2 and region.down is None))
     )

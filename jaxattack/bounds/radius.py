@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,8 +17,8 @@ from jaxattack.bounds.propagation import LayerBounds, Preactivations, Propagator
 from jaxattack.bounds.regions import Region
 from jaxattack.bounds.search import largest_radius
 from jaxattack.core.inputs import LEVELS, as_pixels
-from jaxattack.core.metrics import length
 from jaxattack.core.model import Model
+from jaxattack.core.norms import Norm
 from jaxsweep.errors import InputError
 
 STATUSES = {
@@ -69,17 +68,17 @@ def certify_one(
         Scalars: the `radius` in pixel units, which has no gradient; the `status`, an index into `STATUSES`
         with 0 for "certified"; and the bound `evaluations` that the search took.
     """
-    model = checked(model, norm)
     if jnp.ndim(image) != 3 or jnp.ndim(label):
         came = f"{jnp.shape(image)} and {jnp.shape(label)}"
         raise InputError(f"certify_one takes one image (H, W, C) and one label, not shapes {came}")
-    return _certify_one(model, as_pixels(image), label, norm, box, BoundOptions(method, inner, memory))
+    options = BoundOptions(method, inner, memory)
+    return _certify_one(checked(model), as_pixels(image), label, Norm.of(norm), box, options)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 @in_full_precision
 def _certify_one(
-    model: Model, image: Array, label: Array, norm: float, box: bool, options: BoundOptions
+    model: Model, image: Array, label: Array, norm: Norm, box: bool, options: BoundOptions
 ) -> CertifiedRadius:
     model, image = jax.lax.stop_gradient((model, image))
     classifier = logit_network(model, image.shape)
@@ -114,13 +113,13 @@ class MarginBounds:
 
 
 def prove(
-    classifier: LogitNetwork, plan: BoundPlan, image: Array, label: Array, norm: float, box: bool
+    classifier: LogitNetwork, plan: BoundPlan, image: Array, label: Array, norm: Norm, box: bool
 ) -> CertifiedRadius:
     """Search for the largest radius around one (H, W, C) image that the plan's method proves."""
     propagator = Propagator.at(classifier.network, plan, image[None], norm)
     rows, clean = classifier.margins(label, propagator.output)
     farthest = jnp.maximum(image, 1 - image).astype(float)
-    limit = length(farthest, norm) if box else jnp.asarray(UNBOUNDED, float)
+    limit = norm.length(farthest) if box else jnp.asarray(UNBOUNDED, float)
     region = Region.around(image[None], 1e-3, norm, box)
     rates, magnitudes = propagator.first_order(
         rows, lambda gradient: -region.minimum(gradient) / region.epsilon
@@ -143,9 +142,7 @@ def prove(
         radius, more = _tightened(margins, radius, linear, limit)
         count += more
 
-    half_level = (
-        0.5 / LEVELS * (1 if norm == math.inf else image.size ** (1 / norm))
-    )  # half a level everywhere
+    half_level = 0.5 / LEVELS * norm.diagonal(image.size)  # half a level everywhere
     loose = ~(radius >= jnp.fmin(LOOSE_SHARE * distance, half_level))
     faults = {"not_finite": ~finite, "misclassified": (clean < 0).any(), "tie": ~decisive, "too_loose": loose}
     status = jnp.select(list(faults.values()), [list(STATUSES).index(name) for name in faults], 0)
@@ -164,8 +161,8 @@ def _tightened(margins: MarginBounds, proved: Array, linear: Array, limit: Array
     ) -> tuple[tuple[Array, tight.DualState], Array]:
         radius, states = state
         region, layers = margins.layer_bounds(radius, None)
-        steps = functools.partial(dual.optimize, steps=tight.STEPS // ROUNDS)
-        states, drops = jax.vmap(lambda *lane: steps(*lane, region, layers))(states, rows)
+        steps = tight.STEPS // ROUNDS
+        states, drops = jax.vmap(lambda s, row: dual.optimize(s, row, region, layers, steps))(states, rows)
         crown_drops = propagator.drops(rows, region, layers)[0]
         # A ratio grows about as a power of the radius, and no faster than CROWN's did on the way here.
         power = jnp.fmin(jnp.fmax(jnp.log((crown_drops / clean).max()) / jnp.log(radius / proved), 1), 6)

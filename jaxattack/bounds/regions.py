@@ -1,10 +1,9 @@
 """The set of allowed changes to an input, and the least value of a linear function on it."""
 
-import math
-
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxattack.core.norms import L1, L2, LINF, Norm
 from jaxsweep.pytree import PyTree, static
 
 Interval = tuple[Array, Array]
@@ -19,10 +18,10 @@ class Region(PyTree):
     epsilon: Array
     down: Array | None
     up: Array | None
-    norm: float = static(math.inf)
+    norm: Norm = static(LINF)
 
     @classmethod
-    def around(cls, image: Array, epsilon: Array | float, norm: float, box: bool) -> "Region":
+    def around(cls, image: Array, epsilon: Array | float, norm: Norm, box: bool) -> "Region":
         """The ball around an image, cut to pixels in [0, 1] if `box`."""
         image = image.astype(float)
         down, up = (jnp.maximum(image, 0), jnp.maximum(1 - image, 0)) if box else (None, None)
@@ -38,14 +37,13 @@ class Region(PyTree):
         """A lower bound of coefficients · δ. `exact` takes more steps, after which it is exact."""
         sizes = jnp.abs(coefficients).ravel()
         if self.down is None or self.up is None:
-            dual = sizes.max() if self.norm == 1 else safe_norm(sizes**2) if self.norm == 2 else sizes.sum()
-            return -self.epsilon * dual
+            return -self.epsilon * (safe_norm(sizes**2) if self.norm is L2 else self.norm.dual.length(sizes))
         headroom = jnp.where(coefficients.ravel() > 0, self.down.ravel(), self.up.ravel())
-        if self.norm == math.inf:
+        if self.norm is LINF:
             return -jnp.sum(sizes * jnp.minimum(headroom, self.epsilon))
         # In units of epsilon, so that nothing underflows when it is tiny.
         headroom = jnp.minimum(headroom * (1 / jnp.maximum(self.epsilon, 1e-18)), 1)
-        if self.norm == 1:
+        if self.norm is L1:
             return -self.epsilon * _largest_in_l1(sizes, headroom, L1_BISECTIONS[exact])
         return -self.epsilon * _largest_in_l2(sizes, headroom, L2_ITERATIONS[exact])
 

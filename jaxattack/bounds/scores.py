@@ -13,6 +13,7 @@ from jaxattack.bounds.propagation import Propagator, allowance, in_full_precisio
 from jaxattack.bounds.regions import Interval, Region
 from jaxattack.bounds.tight import tight_drops
 from jaxattack.core.model import Model
+from jaxattack.core.norms import Norm
 
 PAIRED_CLASSES = 16  # up to here, probabilities are bounded through the difference of each pair of logits
 
@@ -60,19 +61,19 @@ def bound_scores(
 
 
 def bound_gap(
-    model: Model, image: Array, label: Array, target: Array, epsilon: Array | float, norm: float
+    model: Model, image: Array, label: Array, target: Array, epsilon: Array | float, norm: float | Norm
 ) -> Array:
-    """ħ of the minimum-examples paper's Eq. 19 for one image: CROWN's upper bound of the label's margin over its closest rival.
+    """CROWN's upper bound of the label's margin over its closest rival, for one image.
 
+    This is ħ of Eq. 19 in the paper on minimum adversarial examples.
     With a `target` other than -1, the margin is that of the best other class over the target.
     """
-    model = checked(model, norm)
-    return _bound_gap(model, image, label, target, epsilon, norm)
+    return _bound_gap(checked(model), image, label, target, epsilon, Norm.of(norm))
 
 
 @functools.partial(jax.jit, static_argnums=5)
 @in_full_precision
-def _bound_gap(model: Model, image: Array, label: Array, target: Array, epsilon: Array, norm: float) -> Array:
+def _bound_gap(model: Model, image: Array, label: Array, target: Array, epsilon: Array, norm: Norm) -> Array:
     classifier = logit_network(model, image.shape)
     plan = make_plan(classifier.network, BoundOptions(), differentiable=True)
     propagator = Propagator.at(classifier.network, plan, image[None], norm)

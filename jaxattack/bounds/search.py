@@ -42,7 +42,7 @@ def largest_radius(
 ) -> tuple[Array, Array]:
     """The largest radius up to `limit` at which all ratios are below 1, or 0; and the evaluations it took.
 
-    `ratios_at(radius, carried)` gives the fraction of each margin that may be lost within the radius, and what
+    `ratios_at(radius, carried)` gives the part of each margin that may be lost within the radius, and what
     the next call gets. `linear` is that ratio for a unit of radius, to first order. If `guess` is not above
     0, nothing is evaluated.
     """

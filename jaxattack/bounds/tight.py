@@ -26,6 +26,7 @@ from jaxattack.bounds.network import before_permutations
 from jaxattack.bounds.nodes import Node, Values
 from jaxattack.bounds.propagation import LayerBounds, Propagator
 from jaxattack.bounds.regions import Interval, Region
+from jaxattack.core.norms import L2, Norm
 
 STEPS = 120  # more add little to the radius
 LEARNING_RATE = 0.12  # λ and d are tuned as logarithms, so a step changes them by about this fraction
@@ -54,10 +55,10 @@ class DualBound:
     optimizer: optax.GradientTransformation
 
     @classmethod
-    def of(cls, propagator: Propagator, norm: float) -> "DualBound":
+    def of(cls, propagator: Propagator, norm: Norm) -> "DualBound":
         relus = [node.parents[0] for node in propagator.network.activations if isinstance(node, Relu)]
         quadratic = (
-            propagator.network.ancestors(relus) if norm == 2 and propagator.plan.inner == "backward" else []
+            propagator.network.ancestors(relus) if norm is L2 and propagator.plan.inner == "backward" else []
         )
         norms: Values = {
             node: spectral.convolution_squared_norm(node)
@@ -69,7 +70,7 @@ class DualBound:
         return cls(propagator, quadratic, norms, optax.rmsprop(schedule, eps=1e-20, bias_correction=True))
 
     def _key(self, kind: str, node: Node) -> str:
-        return f"{kind} {self.problem.network.nodes.index(node)}"
+        return f"{kind} {self.propagator.network.nodes.index(node)}"
 
     def init(self) -> DualState:
         """The state at which the bound is close to CROWN's."""
@@ -145,7 +146,7 @@ class DualBound:
     def _drop(
         self, row: Array, region: Region, layers: LayerBounds, multipliers: Callable, pull_quadratic: Callable
     ) -> Array:
-        """One pass. `multipliers` gives an activation's slopes and λ; `pull_quadratic` carries Q through a dense layer."""
+        """One pass. `multipliers` gives slopes and λ; `pull_quadratic` carries Q through a dense layer."""
         network = self.propagator.network
 
         def step(node: Node, terms: Terms) -> tuple[Sequence[Terms], Array | float]:

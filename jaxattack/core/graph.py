@@ -102,7 +102,7 @@ def _run(operations: list[Operation], arrays: dict[Value, Any]) -> dict[Value, A
 def trace(function: Callable[[Any], Any], argument: Any, *, inline_all: bool = False) -> Graph:
     """The graph of a function of one array to one array, with nested `jit` calls inlined.
 
-    With `inline_all`, so are functions with custom derivatives and choices by platform, and scans are unrolled.
+    With `inline_all`, so are functions with custom derivatives and choices by platform; scans are unrolled.
     """
     graph = _flatten(function, argument, CALLS | CUSTOM_DERIVATIVES if inline_all else CALLS)
     if inline_all and any(operation.name == "scan" for operation in graph.operations):

@@ -1,6 +1,5 @@
 """The structural similarity (SSIM) of one pair of images, as in Du, Liu and Yan."""
 
-import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -68,10 +67,3 @@ def _window_matrix(size: int) -> np.ndarray:
     for start, weight in enumerate(weights / weights.sum()):
         matrix[sources[start : start + size], np.arange(size)] += weight
     return matrix
-
-
-NORMS = (1, 2, math.inf)
-
-
-def length(change: Array, norm: float) -> Array:
-    return jnp.linalg.vector_norm(change, ord=norm)  # type: ignore[arg-type]

@@ -22,13 +22,14 @@ from jaxattack.bounds.regions import Interval, Region
 from jaxattack.bounds.scores import bound_scores
 from jaxattack.core.inputs import as_images, as_labels, as_pixels
 from jaxattack.core.model import BlackBox, Model
+from jaxattack.core.norms import Norm
 from jaxattack.driver.scoring import ModelScorer, scorer_for
 from jaxsweep.devices import round_up, working_bytes
 from jaxsweep.errors import InputError
 from jaxsweep.ui.terminal import progress_bar
 
 CALL_WORK = 5e10  # floating-point operations in one compiled call on a CPU, between reports of progress
-LARGEST_CALL = 64
+LARGEST_CALL = 64  # images, so that small networks report progress too
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +65,31 @@ def certify(
 ) -> Certificate:
     """The largest radius around each image in which `method` proves that the model keeps the label.
 
-    `box=False` ignores that pixels lie in [0, 1]. `inner` picks how hidden layers are bounded, and `memory`
-    limits the working arrays, in bytes. With `interruptible`, Ctrl-C returns what is done so far.
     A new model function, image shape or option compiles again.
+
+    Args:
+        model: A `Model` made of operations that have bounds; any other raises `UnsupportedOperation`.
+        images: (N, H, W, C), floats in [0, 1] or uint8.
+        labels: (N,) class indices.
+        norm: 1, 2 or `math.inf`.
+        method: "ibp" (intervals), "crown", or "tight" (α-CROWN, and SDP-CROWN's offsets in L2).
+        box: Whether to use that pixels lie in [0, 1].
+        inner: How hidden layers are bounded: "backward", "forward", "interval", or "auto" to pick by cost.
+        memory: Bytes for the working arrays.
+        batch_size: The most images worked on at once.
+        progress: Whether to show a progress bar.
+        interruptible: Whether Ctrl-C returns the images that are done.
+
+    Returns:
+        A radius in pixel units and a status for each image.
+
+    >>> import numpy as np, jaxattack as ja
+    >>> brighter_than_half = ja.Model(lambda _, images: images.mean((1, 2)) - 0.5)
+    >>> ja.certify(brighter_than_half, np.full((1, 2, 2, 1), 0.8), [1], norm=np.inf).radius.round(2)
+    array([0.3], dtype=float32)
     """
-    model = checked(model, norm)
-    options = BoundOptions(method, inner, memory)
+    model = checked(model)
+    options, norm = BoundOptions(method, inner, memory), Norm.of(norm).order
     images = as_images(images, model.input_shape)
     scorer = scorer_for(model, images.shape[1:], batch_size)
     assert isinstance(scorer, ModelScorer)
@@ -90,7 +110,7 @@ def certify(
     def run(batch: np.ndarray) -> int:
         padded = np.resize(batch, room)
         proofs = _prove_all(
-            scorer.model, images[padded], labels[padded], len(batch), norm, box, options, lanes
+            scorer.model, images[padded], labels[padded], len(batch), Norm.of(norm), box, options, lanes
         )
         radius[batch], codes, evaluations[batch] = (part[: len(batch)] for part in jax.device_get(proofs))
         status[batch] = np.array(list(STATUSES))[codes]
@@ -110,9 +130,10 @@ def certify(
 
 
 def plan_for(model: Model, shape: tuple[int, ...], options: BoundOptions | None = None) -> BoundPlan:
-    """How the model would be bounded, and at what cost, without compiling anything.
+    """How the model would be bounded on images of `shape` (H, W, C), without compiling anything.
 
-    Raises `UnsupportedOperation` if it can't be.
+    The result's `inner` is the method for hidden layers, and its `work` their cost for one image and radius,
+    in floating-point operations. Raises `UnsupportedOperation` if the model can't be bounded.
     """
     return _planned.trace(model, tuple(shape), options or BoundOptions()).out_info.plan
 
@@ -149,7 +170,7 @@ def _prove_all(
     images: Array,
     labels: Array,
     count: Array,
-    norm: float,
+    norm: Norm,
     box: bool,
     options: BoundOptions,
     lanes: int,
@@ -187,10 +208,15 @@ def score_bounds(
 ) -> Interval:
     """Lower and upper bounds (N, outputs) on `model(images)` within `epsilon`, one number or one an image.
 
-    With `logits` they are bounds on what goes into a final softmax or sigmoid. They can be differentiated,
-    in reverse mode, with respect to the images, `epsilon` and the model's parameters.
+    They can be differentiated, in reverse mode, with respect to the images, `epsilon` and the parameters.
+
+    Args:
+        images: (N, H, W, C), floats in [0, 1] or uint8.
+        epsilon: The radius in pixel units, () or (N,). It is traced.
+        logits: Whether to bound what goes into a final softmax or sigmoid.
+        model, norm, method, box, inner, memory: As for `certify`.
     """
-    model = checked(model, norm)
+    model = checked(model)
     images = as_pixels(images) if is_traced(images) else as_images(images, model.input_shape)
     if np.shape(epsilon) not in ((), (len(images),)):
         raise InputError(
@@ -201,7 +227,9 @@ def score_bounds(
         if given.dtype.kind not in "uif" or not (np.isfinite(given) & (given >= 0)).all():
             raise InputError(f"epsilon must be finite and at least 0, not {given}")
     epsilons = jnp.broadcast_to(jnp.asarray(epsilon, jnp.float32), len(images))
-    return _score_bounds(model, images, epsilons, norm, box, logits, BoundOptions(method, inner, memory))
+    return _score_bounds(
+        model, images, epsilons, Norm.of(norm), box, logits, BoundOptions(method, inner, memory)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
@@ -210,7 +238,7 @@ def _score_bounds(
     model: Model,
     images: Array,
     epsilons: Array,
-    norm: float,
+    norm: Norm,
     box: bool,
     logits: bool,
     options: BoundOptions,

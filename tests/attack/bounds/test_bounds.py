@@ -17,6 +17,7 @@ from jaxattack.bounds import forward
 from jaxattack.bounds.regions import Region
 from jaxattack.core.convolution import Geometry, convolve
 from jaxattack.core.graph import before_softmax
+from jaxattack.core.norms import Norm
 from jaxsweep.errors import InputError
 
 SHAPE = (6, 5, 2)
@@ -149,6 +150,7 @@ def test_tight_bounds_enclose_a_dense_sample_of_three_pixels():
     changes *= epsilons[:, None] / np.maximum(np.linalg.norm(changes, axis=2, keepdims=True), 1)
     points = (images + changes.reshape(-1, *images.shape)).clip(0, 1).reshape(-1, 1, 3, 1)
     shapes = jax.eval_shape(network.init, jax.random.key(0), points[:1])
+    widths = []
     for _ in range(12):
         variables = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape).astype(np.float32), shapes)
         model = ja.Model(
@@ -157,7 +159,12 @@ def test_tight_bounds_enclose_a_dense_sample_of_three_pixels():
         lower, upper = ja.score_bounds(model, images, epsilons, method="tight")
         scores = np.reshape(model(points), (-1, 4, 2))
         assert (lower <= scores.min(0)).all() and (scores.max(0) <= upper).all()
-        assert (upper - lower).sum() < 3 * np.ptp(scores, axis=0).sum()
+        plain = ja.score_bounds(model, images, epsilons)
+        assert (lower >= plain[0] - 1e-5).all() and (upper <= plain[1] + 1e-5).all()
+        widths.append([(upper - lower).sum(), (plain[1] - plain[0]).sum(), np.ptp(scores, axis=0).sum()])
+    tight, crown, sampled = np.transpose(widths)
+    assert (tight < 1.7 * sampled).all() and (tight < crown).all()
+    assert (tight - sampled).sum() < 0.6 * (crown - sampled).sum()  # it closes 47% of CROWN's gap
 
 
 def textbook_crown(layers, point, epsilon, dual):
@@ -214,7 +221,9 @@ def test_the_minimum_over_a_ball_in_a_box_is_exact(norm):
                 1e12,
             )
             exact = -sizes @ np.minimum(step * sizes, room)
-        quick, careful = minimum(Region.around(jnp.asarray(point), epsilon, norm, True), coefficients)
+        quick, careful = minimum(
+            Region.around(jnp.asarray(point), epsilon, Norm.of(norm), True), coefficients
+        )
         assert quick <= exact + 1e-5
         assert careful == pytest.approx(exact, rel=1e-3)
 

@@ -11,7 +11,6 @@ import pytest
 import jaxattack as ja
 from jaxattack.bounds.radius import STATUSES
 from jaxattack.bounds.scores import bound_gap
-from jaxattack.driver.certification import plan_for
 from jaxsweep.errors import InputError
 
 RNG = np.random.default_rng(0)
@@ -146,7 +145,7 @@ def test_large_networks_get_a_cheaper_plan():
         return images.mean((2, 3))
 
     model = ja.Model(stack, [np.zeros((64, 64, 3, 3), np.float32)] * 4)
-    plans = [plan_for(model, (64, side, side)).inner for side in (4, 16, 224)]
+    plans = [ja.plan_for(model, (64, side, side)).inner for side in (4, 16, 224)]
     assert plans == ["backward", "forward", "interval"]
 
 
