@@ -7,10 +7,18 @@ from jax.scipy.fft import dctn
 from jax.typing import ArrayLike
 
 from jaxattack.attacks.base import Goal, Limits
-from jaxattack.attacks.gradient.descent import Rivals, Walk, WalkingAttack, crossed, finite, shown
+from jaxattack.attacks.gradient.descent import (
+    DescentAttack,
+    DescentState,
+    LpAttack,
+    TargetSelection,
+    is_adversarial,
+    quantize_within,
+    zero_nonfinite,
+)
 from jaxattack.core.box import unblocked
 from jaxattack.core.model import Model
-from jaxattack.core.norms import ORDERS, Norm
+from jaxattack.core.norms import L1, ORDERS
 from jaxsweep.errors import InputError
 from jaxsweep.pytree import static, traced
 
@@ -19,13 +27,28 @@ _L1_STRIDE = 0.25  # a full stride would stake everything on the few pixels that
 _STRIDE = 0.5  # of the radius, on the sphere; it falls to nothing at the last step
 
 
-class ControlledLp(WalkingAttack):
-    """An example at exactly `radius` from the image, or at exactly `tau` beyond its certified radius ε_NNS.
+class ControlledLp(LpAttack, DescentAttack):
+    """An example at an exact distance from the image, with pixels in [0, 1].
 
-    Algorithm 1 grows the change in `growth` steps. It is tried against up to `rivals` classes, and what is
-    left of `steps` gradients moves the best try along the sphere; `steps=growth` gives Algorithm 1 alone.
-    `alpha` weighs the DCT term. `direction` is "margin", or "bound" for the gradient of the bound gap.
-    With neither `radius` nor `tau` the radius is 1. A new `norm` or `direction` compiles again.
+    Algorithm 1 is tried against several classes, and the gradients that are left refine the best try by
+    projected descent on the sphere (Eq. 14 and 18). `steps=growth` gives Algorithm 1 alone.
+
+    Args:
+        radius: the distance; 1 if neither this nor `tau` is given.
+        tau: the distance beyond each image's certified radius ε_NNS.
+        norm: 1, 2 or `math.inf`. A new one compiles again.
+        alpha: the weight of the DCT term in Eq. 16.
+        steps: the most gradients an image.
+        growth: the steps in which Algorithm 1 grows the change.
+        rivals: the most classes to try.
+        direction: "margin", or "bound" for the gradient of Eq. 19's bound gap. A new one compiles again.
+
+    Example:
+        >>> import jax, jaxattack as ja
+        >>> model, (images, labels) = ja.load_model("mnist-mlp"), ja.load_data("digits", limit=4)
+        >>> result = ja.attack(jax.random.key(0), model, images, labels, ja.ControlledLp(radius=1.5))
+        >>> bool(abs(result.l2[result.correct] - 1.5).max() < 1e-3)
+        True
     """
 
     radius: float | None = traced(None, low=0)
@@ -49,22 +72,22 @@ class ControlledLp(WalkingAttack):
     def limits(self, goal: Goal) -> Limits:
         return Limits(self.norm, self._radius(goal), exact=True)
 
-    def init(self, key: Array, model: Model, goal: Goal) -> Walk:
-        fitting = 3 * self.steps // (5 * (self.growth + 1))  # the walk keeps two fifths of the steps
+    def init(self, key: Array, model: Model, goal: Goal) -> DescentState:
+        fitting = 3 * self.steps // (5 * (self.growth + 1))  # the refinement keeps two fifths of the steps
         wanted = 1 if self.direction == "bound" else jnp.minimum(self.rivals, fitting)
-        return Walk.start(goal)._replace(rivals=Rivals.start(model, goal, wanted))
+        return DescentState.start(goal)._replace(rivals=TargetSelection.start(model, goal, wanted))
 
-    def step(self, state: Walk, model: Model, goal: Goal) -> Walk:
+    def step(self, state: DescentState, model: Model, goal: Goal) -> DescentState:
         assert state.rivals is not None
         growth = jnp.minimum(self.growth, self.steps)
         period = growth + 1  # a trial's last step looks at where it has landed
-        walking_from = period * state.rivals.trials
-        on_trial, position = state.steps < walking_from, state.steps % period
-        growing, fresh = on_trial & (position < growth), on_trial & (position == 0)
-        rivals, logits, direction = state.rivals.look(model, goal, state.image, fresh)
+        refining_from = period * state.rivals.trials
+        on_trial, position = state.steps < refining_from, state.steps % period
+        growing, new_trial = on_trial & (position < growth), on_trial & (position == 0)
+        rivals, logits, direction = state.rivals.logits_and_grad(model, goal, state.image, new_trial)
         if self.direction == "bound":
-            direction = -finite(self._bound_gradient(model, goal, state.image))
-        pull = lax.cond(
+            direction = -zero_nonfinite(self._bound_gradient(model, goal, state.image))
+        weighted = lax.cond(
             self.alpha == 0,
             lambda: direction,
             lambda: (
@@ -75,26 +98,25 @@ class ControlledLp(WalkingAttack):
         pixels, radius = goal.image.ravel(), self._radius(goal)
         first = jnp.where((goal.floor > 0) & (growth > 1), jnp.minimum(goal.floor, radius), radius / growth)
         share = (radius - first) / jnp.maximum(growth - 1, 1)  # Algorithm 1, lines 4 and 9
-        left = jnp.minimum((self.steps - state.steps) / jnp.maximum(self.steps - walking_from, 1), 1)
-        stride = jnp.where(growing, jnp.where(fresh, first, share), _STRIDE * radius * left)
-        stride *= _L1_STRIDE if self.norm == 1 else 1
-        way = Norm.of(self.norm).steepest(unblocked(pixels, state.change, pull))
-        change, score = state.change + stride * way, goal.margin(logits)
-        if (
-            self.norm == 1
-        ):  # a short trial ends far from sparse, so half of what a long step promises counts too
-            promising = Norm.of(self.norm).project(pixels, state.change + radius * way, radius)
+        left = jnp.minimum((self.steps - state.steps) / jnp.maximum(self.steps - refining_from, 1), 1)
+        stride = jnp.where(growing, jnp.where(new_trial, first, share), _STRIDE * radius * left)
+        stride *= _L1_STRIDE if self.lp is L1 else 1
+        unit_step = self.lp.steepest(unblocked(pixels, state.change, weighted))
+        change, score = state.change + stride * unit_step, goal.margin(logits)
+        if self.lp is L1:
+            # A short trial ends far from sparse, so half of what a long step promises counts too.
+            promising = self.lp.project(pixels, state.change + radius * unit_step, radius)
             score = rivals.margin(goal, logits) - jnp.sum(direction * (promising - state.change)) / 2
 
-        ended, last = on_trial & ~growing, state.steps + 1 == walking_from
-        rivals = rivals.closed(ended, last, score, change)
-        reach = jnp.where(
+        ended, last = on_trial & ~growing, state.steps + 1 == refining_from
+        rivals = rivals.record_trial(ended, last, score, change)
+        target_length = jnp.where(
             growing, radius - (growth - 1 - position) * share, jnp.where(ended & ~last, 0, radius)
         )
-        change = Norm.of(self.norm).onto_sphere(pixels, jnp.where(last, rivals.change, change), reach)
-        image = shown(goal, change, Norm.of(self.norm).length, reach)
-        won = crossed(goal, logits) & ~growing
-        return state._replace(rivals=rivals).advance(won, direction, change, image, self.steps)
+        change = self.lp.onto_sphere(pixels, jnp.where(last, rivals.change, change), target_length)
+        image = quantize_within(goal, change, self.lp.length, target_length)
+        adversarial = is_adversarial(goal, logits) & ~growing
+        return state._replace(rivals=rivals).advance(adversarial, direction, change, image, self.steps)
 
     def _bound_gradient(self, model: Model, goal: Goal, image: Array) -> Array:
         """Of Eq. 19's gap, over a ball of radius ε_NNS around `image`."""

@@ -1,25 +1,36 @@
 """DeepFool (Moosavi-Dezfooli et al.): step to the nearest linearised boundary until the class changes."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxattack.attacks.base import CROSSING, UNTARGETED, Goal, Limits
-from jaxattack.attacks.gradient.descent import Walk, WalkingAttack, changed, crossed, finite
+from jaxattack.attacks.gradient.descent import (
+    DescentAttack,
+    DescentState,
+    LpAttack,
+    is_adversarial,
+    perturb,
+    zero_nonfinite,
+)
 from jaxattack.core.box import into_box, nearest_on_grid, unblocked
 from jaxattack.core.inputs import LEVELS
 from jaxattack.core.model import Model
-from jaxattack.core.norms import LINF, ORDERS, Norm
+from jaxattack.core.norms import LINF, ORDERS
 from jaxsweep.pytree import static, traced
 
+_LONG_STEP = 16  # times the step that would reach the boundary if the box did not clip it
+_LEAST_LEVELS = 0.25  # on the 8-bit grid, a few such steps change the rounded image
 
-class DeepFool(WalkingAttack):
-    """A close example, from up to `steps` steps that each go `overshoot` past a linearised boundary.
 
-    A step is one query, and takes a gradient for each of the `candidates` likeliest other classes. It is the
-    shortest one that the pixel box allows. A new `norm` or `candidates` compiles again.
+class DeepFool(LpAttack, DescentAttack):
+    """A close example, from the shortest steps to a linearised boundary that the pixel box allows.
+
+    Args:
+        norm: 1, 2 or `math.inf`. A new one compiles again.
+        steps: the most steps. Each is one query, with a gradient for every candidate class.
+        overshoot: how far a step goes past the boundary, as a share of its length.
+        candidates: how many of the likeliest other classes are considered. A new number compiles again.
     """
 
     norm: float = static(2, choices=ORDERS)
@@ -30,7 +41,7 @@ class DeepFool(WalkingAttack):
     def limits(self, goal: Goal) -> Limits:
         return Limits(self.norm)
 
-    def step(self, state: Walk, model: Model, goal: Goal) -> Walk:
+    def step(self, state: DescentState, model: Model, goal: Goal) -> DescentState:
         logits, pull_back = jax.vjp(
             lambda point: model.logits(point.reshape(1, *goal.image.shape))[0], state.image.ravel()
         )
@@ -42,22 +53,20 @@ class DeepFool(WalkingAttack):
             untargeted, 1, -1
         )
         margins = (leads * logits[None]).sum(1)
-        directions = jax.vmap(lambda lead: unblocked(pixels, state.change, finite(pull_back(-lead)[0])))(
-            leads
-        )
-        distances = margins / jax.vmap(lambda direction: Norm.of(self.norm).dual.length(direction))(
-            directions
-        )
+        directions = jax.vmap(
+            lambda lead: unblocked(pixels, state.change, zero_nonfinite(pull_back(-lead)[0]))
+        )(leads)
+        distances = margins / jax.vmap(self.lp.dual.length)(directions)
         # Any one rival will do, but a target has to pass them all, the farthest first.
         chosen = jnp.where(untargeted, jnp.argmin(distances), jnp.argmax(distances))
 
         direction, gain = directions[chosen], margins[chosen] + 2 * CROSSING
-        way = Norm.of(self.norm).steepest(direction)
-        if self.norm != math.inf:  # a step longer than any that is wanted, for the projection to shrink
-            way *= 16 * gain / jnp.maximum(Norm.of(self.norm).dual.length(direction), 1e-20)
-        move = finite(Norm.of(self.norm).onto_plane(pixels + state.change, way, direction, gain))
+        unit_step = self.lp.steepest(direction)
+        if self.lp is not LINF:  # a step longer than any that is wanted, for the projection to shrink
+            unit_step *= _LONG_STEP * gain / jnp.maximum(self.lp.dual.length(direction), 1e-20)
+        move = zero_nonfinite(self.lp.onto_plane(pixels + state.change, unit_step, direction, gain))
         if goal.quantize:  # shorter steps would leave the rounded image as it is
-            move *= jnp.maximum(0.25 / LEVELS / jnp.maximum(LINF.length(move), 1e-20), 1)
+            move *= jnp.maximum(_LEAST_LEVELS / LEVELS / jnp.maximum(LINF.length(move), 1e-20), 1)
         change = into_box(pixels, state.change + (1 + self.overshoot) * move)
-        image = changed(goal, nearest_on_grid(pixels, change) if goal.quantize else change)
-        return state.advance(crossed(goal, logits), direction, change, image, self.steps)
+        image = perturb(goal, nearest_on_grid(pixels, change) if goal.quantize else change)
+        return state.advance(is_adversarial(goal, logits), direction, change, image, self.steps)

@@ -1,24 +1,24 @@
-"""What the gradient attacks share: losses, one look at the model, and a walk that stops at a success."""
+"""What the gradient attacks share: losses, the gradient query, and a descent that stops at a success."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxattack.attacks.base import CROSSING, UNTARGETED, Found, Goal, GradientAttack
 from jaxattack.core.box import Size, onto_grid
 from jaxattack.core.model import Model
-
-State = TypeVar("State")
+from jaxattack.core.norms import Norm
 
 COARSENESS = 1e-5
 """Rounding grows with the logits, so a closest example goes this share of the largest past `CROSSING`."""
 
 
-def look(model: Model, image: Array, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
+def logits_and_grad(model: Model, image: Array, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
     """One query: the logits at `image`, and the flat direction in which `loss(logits)` falls fastest."""
 
     def scored(point: Array) -> tuple[Array, Array]:
@@ -26,16 +26,11 @@ def look(model: Model, image: Array, loss: Callable[[Array], Array]) -> tuple[Ar
         return -loss(logits), logits
 
     direction, logits = jax.grad(scored, has_aux=True)(image.ravel())
-    return logits, finite(direction)
+    return logits, zero_nonfinite(direction)
 
 
-def finite(direction: Array) -> Array:
+def zero_nonfinite(direction: Array) -> Array:
     return jnp.where(jnp.isfinite(direction), direction, 0)
-
-
-def typed_like(state: State, moved: State) -> State:
-    """`moved` with the types of `state`: with 64-bit JAX, a step's arithmetic widens some of them."""
-    return jax.tree.map(lambda old, new: new.astype(old.dtype), state, moved)
 
 
 def log_odds(goal: Goal, logits: Array) -> Array:
@@ -49,67 +44,84 @@ def log_odds(goal: Goal, logits: Array) -> Array:
     return jnp.where(untargeted, odds, -odds)
 
 
-class Walk(NamedTuple):
+class DescentState(NamedTuple):
     change: Array  # flat: where the search stands, off the 8-bit grid too
     image: Array  # what the model sees of it
     steps: Array
     done: Array
     had_gradient: Array
-    rivals: "Rivals | None" = None
+    rivals: "TargetSelection | None" = None
 
     @classmethod
-    def start(cls, goal: Goal) -> "Walk":
+    def start(cls, goal: Goal) -> "DescentState":
         return cls(
-            jnp.zeros(goal.image.size, jnp.float32),
-            goal.image,
-            jnp.int32(0),
-            jnp.bool(False),
-            jnp.bool(False),
+            change=jnp.zeros(goal.image.size, jnp.float32),
+            image=goal.image,
+            steps=jnp.int32(0),
+            done=jnp.bool(False),
+            had_gradient=jnp.bool(False),
         )
 
-    def advance(self, won: Array, direction: Array, change: Array, image: Array, most: ArrayLike) -> "Walk":
-        """Stay if `won`, else move on; after `most` steps the last move is left for the driver to judge."""
-        moved = Walk(
-            change,
-            jnp.where(won, self.image, image),
-            self.steps + 1,
-            won | (self.steps + 1 >= most),
-            self.had_gradient | jnp.any(direction != 0),
-            self.rivals,
+    def advance(
+        self, adversarial: Array, direction: Array, change: Array, image: Array, max_steps: ArrayLike
+    ) -> "DescentState":
+        """Stay if `adversarial`, else move on. The driver judges the move that follows the last gradient."""
+        moved = self._replace(
+            change=change,
+            image=jnp.where(adversarial, self.image, image),
+            steps=self.steps + 1,
+            done=adversarial | (self.steps + 1 >= max_steps),
+            had_gradient=self.had_gradient | jnp.any(direction != 0),
         )
-        return typed_like(self, moved)
+        return optax.tree.cast_like(moved, self)  # with 64-bit JAX, a step widens some types
 
 
-class WalkingAttack(GradientAttack):
-    """An attack whose state is a `Walk`, with one query a step."""
+class LpAttack(GradientAttack):
+    """An attack with a static field `norm`, the order that users give."""
 
-    def init(self, key: Array, model: Model, goal: Goal) -> Walk:
-        return Walk.start(goal)
+    if TYPE_CHECKING:
 
-    def finished(self, state: Walk) -> Array:
+        @property
+        def norm(self) -> float: ...
+
+    @property
+    def lp(self) -> Norm:
+        return Norm.of(self.norm)
+
+
+class DescentAttack(GradientAttack):
+    """An attack whose state is a `DescentState`, with one query a step."""
+
+    def init(self, key: Array, model: Model, goal: Goal) -> DescentState:
+        return DescentState.start(goal)
+
+    def finished(self, state: DescentState) -> Array:
         return state.done
 
-    def found(self, state: Walk, goal: Goal) -> Found:
+    def found(self, state: DescentState, goal: Goal) -> Found:
         return Found(goal.snap(state.image), state.steps, state.had_gradient)
 
 
-def crossed(goal: Goal, logits: Array, confidence: ArrayLike = 0.0) -> Array:
+def is_adversarial(goal: Goal, logits: Array, confidence: ArrayLike = 0.0) -> Array:
     return goal.margin(logits) < -CROSSING - confidence
 
 
-def changed(goal: Goal, change: Array) -> Array:
+def perturb(goal: Goal, change: Array) -> Array:
     return goal.snap(goal.image + jnp.float32(change).reshape(goal.image.shape))
 
 
-def shown(goal: Goal, change: Array, size: Size, level: ArrayLike) -> Array:
+def quantize_within(goal: Goal, change: Array, size: Size, level: ArrayLike) -> Array:
     """The image for a change of size `level`: if the goal asks for it, an 8-bit one that is no farther."""
     if goal.quantize:
         change = onto_grid(goal.image.ravel(), change, size, level)
-    return changed(goal, change)
+    return perturb(goal, change)
 
 
-class Rivals(NamedTuple):
-    """Which class a search aims at. The runner-up is not always the nearest, so several get a short trial."""
+class TargetSelection(NamedTuple):
+    """Which class a search aims at, as in MultiTargeted (Gowal et al. 2019).
+
+    The runner-up is not always the nearest class, so several get a short trial, and the best one the rest.
+    """
 
     trials: Array  # the most there will be
     current: Array
@@ -119,36 +131,37 @@ class Rivals(NamedTuple):
     change: Array  # and where it ended
 
     @classmethod
-    def start(cls, model: Model, goal: Goal, wanted: ArrayLike) -> "Rivals":
+    def start(cls, model: Model, goal: Goal, wanted: ArrayLike) -> "TargetSelection":
         classes = jax.eval_shape(model.logits, goal.image[None]).shape[-1]
         trials = jnp.where(goal.target == UNTARGETED, jnp.clip(wanted, 1, classes - 1), 1).astype(jnp.int32)
-        nobody, none = jnp.int32(0), jnp.zeros(goal.image.size, jnp.float32)
-        return cls(trials, nobody, jnp.arange(classes) == goal.label, nobody, jnp.float32(jnp.inf), none)
+        zero, change = jnp.int32(0), jnp.zeros(goal.image.size, jnp.float32)
+        tried = jnp.arange(classes) == goal.label
+        return cls(trials, current=zero, tried=tried, best=zero, score=jnp.float32(jnp.inf), change=change)
 
-    def look(self, model: Model, goal: Goal, image: Array, fresh: Array) -> tuple["Rivals", Array, Array]:
-        """`look` with the current class's margin; if `fresh`, turn first to the likeliest untried class."""
-        logits, direction = look(
-            model, image, lambda logits: self._opened(fresh, logits).margin(goal, logits)
+    def logits_and_grad(
+        self, model: Model, goal: Goal, image: Array, new_trial: Array
+    ) -> tuple["TargetSelection", Array, Array]:
+        """One query on the current class's margin. A `new_trial` turns to the likeliest untried class."""
+        logits, direction = logits_and_grad(
+            model, image, lambda logits: self._next_class(new_trial, logits).margin(goal, logits)
         )
-        return self._opened(fresh, logits), logits, direction
+        return self._next_class(new_trial, logits), logits, direction
 
-    def _opened(self, fresh: Array, logits: Array) -> "Rivals":
+    def _next_class(self, new_trial: Array, logits: Array) -> "TargetSelection":
         current = jnp.where(
-            fresh, jnp.int32(jnp.argmax(jnp.where(self.tried, -jnp.inf, logits))), self.current
+            new_trial, jnp.int32(jnp.argmax(jnp.where(self.tried, -jnp.inf, logits))), self.current
         )
         return self._replace(current=current, tried=self.tried | (jnp.arange(len(logits)) == current))
 
-    def closed(self, ended: Array, last: Array, score: Array, change: Array) -> "Rivals":
+    def record_trial(self, ended: Array, last: Array, score: Array, change: Array) -> "TargetSelection":
         """If a trial has `ended`, note its result; after the `last` one, return to the best class."""
         better = ended & (score < self.score)
         best = jnp.where(better, self.current, self.best)
-        return Rivals(
-            self.trials,
-            jnp.where(last, best, self.current),
-            self.tried,
-            best,
-            jnp.where(better, score, self.score),
-            jnp.where(better, jnp.float32(change), self.change),
+        return self._replace(
+            current=jnp.where(last, best, self.current),
+            best=best,
+            score=jnp.where(better, score, self.score),
+            change=jnp.where(better, jnp.float32(change), self.change),
         )
 
     def margin(self, goal: Goal, logits: Array) -> Array:

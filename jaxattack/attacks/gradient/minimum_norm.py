@@ -1,88 +1,106 @@
 """Our search for the closest adversarial example.
 
-Like DDN and FMN it keeps to the decision boundary with ever shorter steps. Unlike them it doesn't adapt a
-radius: each step solves for the radius at which the linearised margin is zero, inside the pixel box. That
-converges so quickly that most of the budget is free for finding the nearest class.
+Like DDN (Rony et al. 2019) and FMN (Pintor et al. 2021) it keeps to the decision boundary with ever shorter
+steps. Unlike them it doesn't adapt a radius: as in FAB (Croce and Hein 2020), each step projects on the
+linearised boundary, inside the pixel box. That converges so quickly that most of the budget is free for
+finding the nearest class.
 """
 
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 
-from jaxattack.attacks.base import CROSSING, Found, Goal, GradientAttack, Limits
-from jaxattack.attacks.gradient.descent import COARSENESS, Rivals, changed, typed_like
+from jaxattack.attacks.base import CROSSING, Found, Goal, Limits
+from jaxattack.attacks.gradient.descent import COARSENESS, LpAttack, TargetSelection, perturb
 from jaxattack.core.box import into_box, nearest_on_grid, unblocked
 from jaxattack.core.model import Model
-from jaxattack.core.norms import ORDERS, Norm
+from jaxattack.core.norms import L1, L2, LINF, ORDERS
 from jaxsweep.pytree import static, traced
 
-_TINY = 1e-20
-_MET = 1e-3  # an example this little beyond the certified radius ends the search
-_HOPELESS = 1.8  # the trials stop at a class this many times as far as the nearest
-_MOMENTUM = 0.6
-_OVERTIME = 16  # further steps for an image that has no example yet
+_TINY = 1e-20  # divisors here meet numerators far above 1
+_GAP_TOLERANCE = 1e-3  # an example this little beyond the certified radius ends the search
+_PRUNING_RATIO = 1.8  # the trials stop at a class this many times as far as the nearest
+_MOMENTUM = 0.6  # heavy ball: averages out the zigzag between linear regions along the boundary
+_AIM = 1.5  # steps aim this many crossing margins past the boundary, so that a near miss still succeeds
+_LINE_SEARCH_STEPS, _GRID_LINE_SEARCH_STEPS = 3, 10  # rounding makes Newton's steps unreliable
+_LEAST_GROWTH, _GRID_LEAST_GROWTH = 2e-4, 0.01  # of a failing scale; doubled at each of the next steps
+_GROWTH_DOUBLINGS = 10
+_EXTRA_STEPS = 16  # further steps for an image that has no example yet
 
 
-class _Tuning(NamedTuple):
-    """Strides are shares of the distance to the boundary."""
+class _StepSchedule(NamedTuple):
+    """Step sizes (strides) are shares of the distance to the boundary."""
 
     steps: int
     trial: int  # steps for each class
     trial_stride: float
-    first_stride: float  # of the walk
+    first_stride: float  # of the refinement, which anneals to the last
     last_stride: float
 
 
 # L1 takes short strides: a change that is thinned out slowly ends on better pixels.
-_TUNINGS = {
-    1: _Tuning(150, 10, 0.04, 0.2, 0.005),
-    2: _Tuning(40, 4, 0.3, 1.0, 0.03),
-    math.inf: _Tuning(80, 4, 0.3, 1.5, 0.03),
+_SCHEDULES = {
+    L1: _StepSchedule(150, 10, 0.04, 0.2, 0.005),
+    L2: _StepSchedule(40, 4, 0.3, 1.0, 0.03),
+    LINF: _StepSchedule(80, 4, 0.3, 1.5, 0.03),
 }
 
 
-class _Ray(NamedTuple):
-    """The closing search over multiples of the last change."""
+class _LineSearch(NamedTuple):
+    """The final line search over multiples of the last change: Newton's method, safeguarded by bisection."""
 
     scale: Array
-    short: Array  # the largest scale known to fail
-    enough: Array  # the least scale known to succeed, or infinity
+    low: Array  # the largest scale known to fail
+    high: Array  # the least scale known to succeed, or infinity
 
-    def narrowed(self, won: Array, newton: Array, least: Array) -> "_Ray":
+    def narrowed(self, adversarial: Array, newton: Array, least: Array) -> "_LineSearch":
         """Take Newton's step if it stays in the bracket; with no success yet, grow by `least` or more."""
-        short, enough = jnp.where(won, self.short, self.scale), jnp.where(won, self.scale, self.enough)
+        low, high = (
+            jnp.where(adversarial, self.low, self.scale),
+            jnp.where(adversarial, self.scale, self.high),
+        )
         guess = self.scale + newton
-        inward = jnp.where((short < guess) & (guess < enough), guess, (short + enough) / 2)
+        inward = jnp.where((low < guess) & (guess < high), guess, (low + high) / 2)
         outward = jnp.maximum(jnp.minimum(guess, 2 * self.scale), (1 + least) * self.scale)
-        return _Ray(jnp.where(jnp.isfinite(enough), inward, outward), short, enough)
+        return _LineSearch(jnp.where(jnp.isfinite(high), inward, outward), low, high)
 
 
-class _Search(NamedTuple):
+class _MinimumNormState(NamedTuple):
     change: Array  # flat, like the next three
-    drift: Array  # a fading sum of the walk's gradients
+    momentum: Array  # a decaying sum of the refinement's gradients
     point: Array  # the change that the model sees next
     best: Array  # the least change known to succeed
     distance: Array  # its length, or infinity
-    rivals: Rivals
-    walking_from: Array  # the step at which the trials end
-    ray: _Ray
+    rivals: TargetSelection
+    refining_from: Array  # the step at which the trials end
+    line_search: _LineSearch
     steps: Array
     done: Array
     had_gradient: Array
 
 
-class MinimumNorm(GradientAttack):
-    """The closest example that `steps` gradients find: by default 150 in L1, 40 in L2 and 80 in L∞.
+class MinimumNorm(LpAttack):
+    """The closest example that a local search along the decision boundary finds.
 
-    Up to `rivals` classes get a short trial from the clean image, then the search walks along the nearest
-    one's boundary, and it closes by scaling its change until that just succeeds. An image that has no example
-    by then gets up to 16 more steps.
+    Several classes get a short trial from the clean image, the nearest one's boundary is refined, and a line
+    search scales the change until it just succeeds.
 
-    With `certified` the certified radius is computed first, unless `attack` is given `floors`: strides are
-    never taken from a smaller distance, and an example that meets it ends the search.
-    A new `norm` or `certified` compiles again.
+    Args:
+        norm: 1, 2 or `math.inf`. A new one compiles again.
+        steps: gradients an image; by default 150 in L1, 40 in L2 and 80 in L∞. An image that has no example
+            by then gets up to 16 more.
+        rivals: the most classes to try.
+        certified: compute the certified radius first, unless `attack` is given `floors`. Steps are never
+            sized by a smaller distance, and an example that meets it ends the search. Compiles again.
+
+    Example:
+        >>> import jax, jaxattack as ja
+        >>> model, (images, labels) = ja.load_model("mnist-mlp"), ja.load_data("digits", limit=4)
+        >>> result = ja.attack(jax.random.key(0), model, images, labels, ja.MinimumNorm())
+        >>> bool(result.success[result.correct].all())
+        True
     """
 
     norm: float = static(2, choices=ORDERS)
@@ -97,106 +115,116 @@ class MinimumNorm(GradientAttack):
     def limits(self, goal: Goal) -> Limits:
         return Limits(self.norm)
 
-    def init(self, key: Array, model: Model, goal: Goal) -> _Search:
-        none, far, no = jnp.zeros(goal.image.size, jnp.float32), jnp.float32(jnp.inf), jnp.bool(False)
-        ray = _Ray(jnp.float32(1), jnp.float32(0), far)
-        trial, closing_from, _ = self._schedule(goal)
-        rivals = Rivals.start(model, goal, jnp.minimum(self.rivals, 2 * closing_from // (3 * trial)))
-        return _Search(none, none, none, none, far, rivals, rivals.trials * trial, ray, jnp.int32(0), no, no)
+    def init(self, key: Array, model: Model, goal: Goal) -> _MinimumNormState:
+        zeros, infinity = jnp.zeros(goal.image.size, jnp.float32), jnp.float32(jnp.inf)
+        trial, line_search_from, _ = self._schedule(goal)
+        rivals = TargetSelection.start(
+            model, goal, jnp.minimum(self.rivals, 2 * line_search_from // (3 * trial))
+        )
+        return _MinimumNormState(
+            change=zeros,
+            momentum=zeros,
+            point=zeros,
+            best=zeros,
+            distance=infinity,
+            rivals=rivals,
+            refining_from=rivals.trials * trial,
+            line_search=_LineSearch(scale=jnp.float32(1), low=jnp.float32(0), high=infinity),
+            steps=jnp.int32(0),
+            done=jnp.bool(False),
+            had_gradient=jnp.bool(False),
+        )
 
-    def step(self, state: _Search, model: Model, goal: Goal) -> _Search:
-        trial, closing_from, most = self._schedule(goal)
-        on_trial, closing = state.steps < state.walking_from, state.steps >= closing_from
+    def step(self, state: _MinimumNormState, model: Model, goal: Goal) -> _MinimumNormState:
+        trial, line_search_from, max_steps = self._schedule(goal)
+        on_trial, in_line_search = state.steps < state.refining_from, state.steps >= line_search_from
         pixels, steps = goal.image.ravel(), state.steps + 1
         image = (pixels + state.point).reshape(goal.image.shape)
-        rivals, logits, direction = state.rivals.look(
+        rivals, logits, direction = state.rivals.logits_and_grad(
             model, goal, image, on_trial & (state.steps % trial == 0)
         )
 
         crossing = CROSSING + COARSENESS * jnp.abs(logits).max()
-        won, distance = goal.margin(logits) < -crossing, Norm.of(self.norm).length(state.point)
-        closer = won & (distance < state.distance) & (closing | (not goal.quantize))
+        adversarial, distance = goal.margin(logits) < -crossing, self.lp.length(state.point)
+        closer = adversarial & (distance < state.distance) & (in_line_search | (not goal.quantize))
         distance = jnp.where(closer, distance, state.distance)
-        excess = jnp.nan_to_num(rivals.margin(goal, logits) + 1.5 * crossing)
+        excess = jnp.nan_to_num(rivals.margin(goal, logits) + _AIM * crossing)
 
-        drift = direction + _MOMENTUM * state.drift
-        stride = self._stride(state, closing_from)
-        change, estimate = self._slide(goal, state.change, direction, drift, excess, stride)
+        momentum = direction + _MOMENTUM * state.momentum
+        stride = self._stride(state, line_search_from)
+        change, estimate = self._boundary_step(goal, state.change, direction, momentum, excess, stride)
         ended = on_trial & (steps % trial == 0)
-        last = ended & ((steps == state.walking_from) | (estimate > _HOPELESS * rivals.score))
-        rivals = rivals.closed(ended, last, estimate, change)
+        last = ended & ((steps == state.refining_from) | (estimate > _PRUNING_RATIO * rivals.score))
+        rivals = rivals.record_trial(ended, last, estimate, change)
         change = jnp.where(last, rivals.change, jnp.where(ended, 0, change))
 
-        # Scaling may never cross, as when every changed pixel is at a wall, so overtime slides further out.
-        overtime = steps >= most
-        ray, least = (
-            state.ray,
-            (0.01 if goal.quantize else 2e-4) * 2.0 ** jnp.clip(state.steps - closing_from, 0, 10),
-        )
-        slope = jnp.sum(direction * unblocked(pixels, ray.scale * state.change, state.change))
-        narrowed = ray.narrowed(won, excess / jnp.maximum(slope, _TINY), least)
-        ray = _Ray(*(jnp.where(closing, new, old) for new, old in zip(narrowed, ray)))
-        change = jnp.where(closing & ~overtime, state.change, change)
-        point = into_box(pixels, ray.scale * change)
+        # Scaling may never cross, as when every changed pixel is at a wall, so extra steps move further out.
+        extra_step = steps >= max_steps
+        line_search, least = state.line_search, (_GRID_LEAST_GROWTH if goal.quantize else _LEAST_GROWTH)
+        least *= 2.0 ** jnp.clip(state.steps - line_search_from, 0, _GROWTH_DOUBLINGS)
+        slope = jnp.sum(direction * unblocked(pixels, line_search.scale * state.change, state.change))
+        narrowed = line_search.narrowed(adversarial, excess / jnp.maximum(slope, _TINY), least)
+        line_search = optax.tree.where(in_line_search, narrowed, line_search)
+        change = jnp.where(in_line_search & ~extra_step, state.change, change)
+        point = into_box(pixels, line_search.scale * change)
         if goal.quantize:
-            point = jnp.where(steps >= closing_from, nearest_on_grid(pixels, point), point)
-        moved = _Search(
-            change,
-            jnp.where(on_trial, 0, drift),
-            point,
-            jnp.where(closer, state.point, state.best),
-            distance,
-            rivals,
-            jnp.where(last, steps, state.walking_from),
-            ray,
-            steps,
-            (overtime & jnp.isfinite(distance))
-            | (steps >= most + _OVERTIME)
-            | (distance <= (1 + _MET) * goal.floor),
-            state.had_gradient | jnp.any(direction != 0),
+            point = jnp.where(steps >= line_search_from, nearest_on_grid(pixels, point), point)
+        proved_closest = distance <= (1 + _GAP_TOLERANCE) * goal.floor
+        moved = _MinimumNormState(
+            change=change,
+            momentum=jnp.where(on_trial, 0, momentum),
+            point=point,
+            best=jnp.where(closer, state.point, state.best),
+            distance=distance,
+            rivals=rivals,
+            refining_from=jnp.where(last, steps, state.refining_from),
+            line_search=line_search,
+            steps=steps,
+            done=(extra_step & jnp.isfinite(distance)) | (steps >= max_steps + _EXTRA_STEPS) | proved_closest,
+            had_gradient=state.had_gradient | jnp.any(direction != 0),
         )
-        return typed_like(state, moved)
+        return optax.tree.cast_like(moved, state)
 
-    def finished(self, state: _Search) -> Array:
+    def finished(self, state: _MinimumNormState) -> Array:
         return state.done
 
-    def found(self, state: _Search, goal: Goal) -> Found:
+    def found(self, state: _MinimumNormState, goal: Goal) -> Found:
         change = jnp.where(jnp.isfinite(state.distance), state.best, state.point)
-        return Found(changed(goal, change), state.steps, state.had_gradient)
+        return Found(perturb(goal, change), state.steps, state.had_gradient)
 
     def _schedule(self, goal: Goal) -> tuple[Array, Array, Array]:
-        """The steps in a trial, the step at which the closing begins, and the steps in all."""
-        tuning = _TUNINGS[self.norm]
-        most = jnp.int32(tuning.steps if self.steps is None else self.steps)
-        closing = jnp.minimum(10 if goal.quantize else 3, most // 2)
-        return jnp.clip(most // 8, 2, tuning.trial), most - closing, most
+        """The steps in a trial, the step at which the line search begins, and the steps in all."""
+        schedule = _SCHEDULES[self.lp]
+        max_steps = jnp.int32(schedule.steps if self.steps is None else self.steps)
+        searching = jnp.minimum(
+            _GRID_LINE_SEARCH_STEPS if goal.quantize else _LINE_SEARCH_STEPS, max_steps // 2
+        )
+        return jnp.clip(max_steps // 8, 2, schedule.trial), max_steps - searching, max_steps
 
-    def _stride(self, state: _Search, closing_from: Array) -> Array:
-        tuning, walked = _TUNINGS[self.norm], state.steps - state.walking_from
-        progress = jnp.minimum(walked / jnp.maximum(closing_from - state.walking_from - 1, 1), 1)
-        walking = tuning.first_stride * (tuning.last_stride / tuning.first_stride) ** progress**2
-        return jnp.where(walked < 0, tuning.trial_stride, walking)
+    def _stride(self, state: _MinimumNormState, line_search_from: Array) -> Array:
+        schedule, refined = _SCHEDULES[self.lp], state.steps - state.refining_from
+        progress = jnp.minimum(refined / jnp.maximum(line_search_from - state.refining_from - 1, 1), 1)
+        annealed = schedule.first_stride * (schedule.last_stride / schedule.first_stride) ** progress**2
+        return jnp.where(refined < 0, schedule.trial_stride, annealed)
 
-    def _slide(
-        self, goal: Goal, change: Array, direction: Array, drift: Array, excess: Array, stride: Array
+    def _boundary_step(
+        self, goal: Goal, change: Array, direction: Array, momentum: Array, excess: Array, stride: Array
     ) -> tuple[Array, Array]:
         """Step past the linearised boundary and shrink back onto it. Also gives the distance to expect."""
         pixels = goal.image.ravel()
         free = unblocked(pixels, change, direction)
-        way, missing = (
-            Norm.of(self.norm).steepest(free),
+        unit_step, missing = (
+            self.lp.steepest(free),
             jnp.where(jnp.any(free != 0), jnp.maximum(excess, 0), 0),
         )
-        reach = Norm.of(self.norm).length(change) + missing / jnp.maximum(
-            Norm.of(self.norm).dual.length(free), _TINY
-        )
-        to_boundary = missing / jnp.maximum(jnp.sum(free * way), _TINY) * way
+        target_length = self.lp.length(change) + missing / jnp.maximum(self.lp.dual.length(free), _TINY)
+        to_boundary = missing / jnp.maximum(jnp.sum(free * unit_step), _TINY) * unit_step
         beyond = (
             stride
-            * jnp.maximum(reach, goal.floor)
-            * Norm.of(self.norm).steepest(unblocked(pixels, change, drift))
+            * jnp.maximum(target_length, goal.floor)
+            * self.lp.steepest(unblocked(pixels, change, momentum))
         )
         gain = jnp.sum(direction * change) + excess
-        moved = Norm.of(self.norm).onto_plane(pixels, change + to_boundary + beyond, direction, gain)
+        moved = self.lp.onto_plane(pixels, change + to_boundary + beyond, direction, gain)
         shortfall = jnp.maximum(gain / jnp.maximum(jnp.sum(direction * moved), _TINY), 1)
-        return moved, Norm.of(self.norm).length(moved) * shortfall
+        return moved, self.lp.length(moved) * shortfall
