@@ -1,5 +1,6 @@
 """JSON, YAML and TOML, with numbers kept exact and a key given twice refused."""
 
+import gc
 import json
 import tomllib
 from collections import Counter
@@ -96,7 +97,13 @@ def _toml(text: str) -> Any:
 
 
 def _yaml(text: str) -> Any:
-    documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
+    collecting = gc.isenabled()
+    gc.disable()  # else most of the time goes into scanning PyYAML's nodes, which hold no cycles
+    try:
+        documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
+    finally:
+        if collecting:
+            gc.enable()
     if len(documents) > 1:
         raise ValueError("holds several YAML documents; delete the --- between them")
     return documents[0] if documents else None
