@@ -18,6 +18,7 @@ from jaxattack.attacks.base import (
     ScoreAttack,
     margin,
 )
+from jaxattack.attacks.score.sampling import RESERVED
 from jaxattack.core.inputs import LEVELS, as_pixels
 from jaxattack.core.model import Model
 
@@ -25,7 +26,7 @@ CONFIRMED = -CROSSING / 2
 """The margin under which a re-check accepts an example: half the crossing is left to rounding."""
 
 
-class Search(NamedTuple):
+class ScoreState(NamedTuple):
     """The state of an attack that sees only scores, with the count that keeps it to its budget."""
 
     state: Any
@@ -36,7 +37,7 @@ class Search(NamedTuple):
 
 def begin(key: Array, model: Model, goal: Goal, method: Attack) -> Any:
     if isinstance(method, ScoreAttack):
-        return Search(method.init(key, goal), goal.image, goal.clean_margin, jnp.int32(0))
+        return ScoreState(method.init(key, goal), goal.image, goal.clean_margin, jnp.int32(0))
     assert isinstance(method, GradientAttack)
     return method.init(key, model, goal)
 
@@ -55,7 +56,7 @@ def found(state: Any, goal: Goal, method: Attack) -> Found:
     return method.found(state, goal)
 
 
-def propose(search: Search, goal: Goal, method: ScoreAttack) -> tuple[Search, Array, Array]:
+def propose(search: ScoreState, goal: Goal, method: ScoreAttack) -> tuple[ScoreState, Array, Array]:
     """The next generation (n, H, W, C), and how many of its first candidates the budget pays for."""
     candidates, state = method.ask(search.state, goal)
     chex.assert_shape(candidates, (None, *goal.image.shape))
@@ -63,13 +64,15 @@ def propose(search: Search, goal: Goal, method: ScoreAttack) -> tuple[Search, Ar
     return search._replace(state=state), goal.snap(candidates), count
 
 
-def absorb(search: Search, candidates: Array, margins: Array, goal: Goal, method: ScoreAttack) -> Search:
+def absorb(
+    search: ScoreState, candidates: Array, margins: Array, goal: Goal, method: ScoreAttack
+) -> ScoreState:
     """Take in a generation's margins. Those past the budget are ignored, and NaN counts as no progress."""
     paid = jnp.arange(len(margins)) < _queries_left(search, method)
     usable = paid & jnp.isfinite(margins)
     least = jnp.argmin(jnp.where(usable, margins, jnp.inf))
     better = usable[least] & (margins[least] < search.margin)
-    return Search(
+    return ScoreState(
         method.tell(search.state, jnp.where(usable, margins, goal.clean_margin), goal),
         jnp.where(better, candidates[least], search.best),
         jnp.where(better, margins[least], search.margin),
@@ -77,8 +80,8 @@ def absorb(search: Search, candidates: Array, margins: Array, goal: Goal, method
     )
 
 
-def _queries_left(search: Search, method: ScoreAttack) -> Array:
-    return jnp.where(search.margin < -CROSSING, 0, method.queries - 2 - search.queries)
+def _queries_left(search: ScoreState, method: ScoreAttack) -> Array:
+    return jnp.where(search.margin < -CROSSING, 0, method.queries - RESERVED - search.queries)
 
 
 def advance(state: Any, model: Model, goal: Goal, method: Attack) -> Any:
@@ -113,6 +116,21 @@ def attack_one(
 
     With `jax.random.fold_in(key, i)` it draws what `attack` draws for image i. Under `vmap` every lane runs
     until the slowest ends; `attack` refills them instead, and checks each example's limits on the host.
+
+    Args:
+        image: (H, W, C), uint8 or floats in [0, 1].
+        label: its class index.
+        method: an attack, whose traced parameters may be batched too.
+        target: the class to reach; by default any wrong one.
+        quantize: search among 8-bit images. It must be static.
+
+    Returns:
+        An `Example` of `adversarial` (H, W, C), `success`, `queries`, `correct` and `had_gradient`.
+
+    >>> import jax, jaxattack as ja
+    >>> model, (images, labels) = ja.load_model("mnist-mlp"), ja.load_data("digits", limit=1)
+    >>> bool(jax.jit(ja.attack_one)(jax.random.key(0), model, images[0], labels[0], ja.FGSM(0.5)).success)
+    True
     """
     chex.assert_rank(image, 3, custom_message="attack_one takes one image (H, W, C); batch it with vmap")
     image, label = as_pixels(jnp.asarray(image)), jnp.asarray(label, jnp.int32)

@@ -20,8 +20,8 @@ from jaxsweep.ui.terminal import print_table
 
 if TYPE_CHECKING:
     from jaxattack.attacks.base import Attack
-    from jaxattack.driver.opening import Subject
     from jaxattack.driver.results import AttackResult
+    from jaxattack.driver.subject import Subject
 
 FORMAT_VERSION = 1
 BAR_WIDTH = 40
@@ -81,27 +81,20 @@ def command(
     method = ATTACKS.build(name, parameters)
     wanted = None if target is None else _class_index(target, subject)
     clean = {"images": len(subject.labels), "clean_accuracy": subject.accuracy}
-    subject, indices = _ready(subject, wanted, quantize or out is not None)
+    indices, quantize = (subject.labels != wanted).nonzero()[0], quantize or out is not None
+    if not indices.size:
+        raise InputError(f"every image has the label {wanted} already: choose another --target")
+    subject = subject.take(indices).quantized() if quantize else subject.take(indices)
     if out is not None:  # an unwritable folder should show before the work, not after it
         out.mkdir(parents=True, exist_ok=True)
 
     import jax
 
-    from jaxattack.driver.attacking import attack
+    from jaxattack.driver.attacking import attack_subject
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "stopped by")  # said below, after the finished images' figures
-        result = attack(
-            jax.random.key(seed),
-            subject.model,
-            subject.images,
-            subject.labels,
-            method,
-            targets=wanted,
-            batch_size=batch_size,
-            quantize=quantize or out is not None,
-            progress=True,
-        )
+        result = attack_subject(jax.random.key(seed), subject, method, wanted, quantize, progress=True)
     summary: dict[str, Any] = {
         "version": FORMAT_VERSION,
         "model": subject.model_name,
@@ -145,23 +138,7 @@ def _class_index(text: str, subject: "Subject") -> int:
     raise InputError(f"--target must be a class's name or number, not {text!r}: {suggest(text, names)}")
 
 
-def _ready(subject: "Subject", target: int | None, quantize: bool) -> tuple["Subject", list[int]]:
-    """The images as the attack will see them, and their places in the data."""
-    from jaxattack.core.inputs import as_pixels
-    from jaxattack.reports.examples import to_bytes
-
-    kept = [index for index, label in enumerate(subject.labels) if label != target]
-    if not kept:
-        raise InputError(f"every image has the label {target} already: choose another --target")
-    images = as_pixels(to_bytes(subject.images[kept])) if quantize else subject.images[kept]
-    return dataclasses.replace(
-        subject, images=images, labels=subject.labels[kept], predicted=subject.predicted[kept]
-    ), kept
-
-
-def _findings(
-    subject: "Subject", indices: list[int], method: "Attack", result: "AttackResult"
-) -> dict[str, Any]:
+def _findings(subject: "Subject", indices: Any, method: "Attack", result: "AttackResult") -> dict[str, Any]:
     from jaxattack.attacks.base import ScoreAttack
     from jaxattack.attacks.score.patches import PatchAttack
     from jaxattack.attacks.score.pixels import PixelAttack
@@ -169,7 +146,7 @@ def _findings(
 
     columns = {"index": indices, "label": subject.labels, **result.columns()}
     if subject.files:
-        columns["file"] = [subject.files[index] for index in indices]
+        columns["file"] = subject.files
     changed = changed_pixels(result, subject.images)
     if isinstance(method, PatchAttack):
         for edge, axis in (("patch_row", 1), ("patch_column", 0)):

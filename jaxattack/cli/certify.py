@@ -14,7 +14,7 @@ from jaxsweep.ui.terminal import print_table
 
 if TYPE_CHECKING:
     from jaxattack.driver.certification import Certificate
-    from jaxattack.driver.opening import Subject
+    from jaxattack.driver.subject import Subject
 
 FORMAT_VERSION = 1
 LISTED_IMAGES = 20
@@ -57,20 +57,10 @@ def command(
     if out is not None:  # an unwritable folder should show before the work, not after it
         out.mkdir(parents=True, exist_ok=True)
 
-    from jaxattack.driver.certification import certify
+    from jaxattack.driver.certification import certify_subject
 
-    certificate = certify(
-        subject.model,
-        subject.images,
-        subject.labels,
-        order,
-        method=method,
-        box=box,
-        inner=inner,
-        memory=memory and memory * 2**20,
-        batch_size=batch_size,
-        progress=True,
-        interruptible=True,
+    certificate = certify_subject(
+        subject, order, method, box, inner, memory and memory * 2**20, progress=True, interruptible=True
     )
     summary = _summary(subject, certificate, box, epsilons)
     if json:

@@ -53,7 +53,7 @@ def command(
     order, epsilons, least = parse_norm(norm), parse_epsilons(epsilon), _share(fail_under)
     if out is not None and out.exists() and not out.is_dir():
         raise InputError(f"--out must be a folder, but {out} is a file")
-    subject = inputs.open()
+    subject = inputs.open(batch_size=batch_size)
     if out is not None:  # an unwritable folder should show before the work, not after it
         out.mkdir(parents=True, exist_ok=True)
     if inputs.limit is None and len(subject.labels) > MANY_IMAGES:
@@ -64,22 +64,16 @@ def command(
     import jax
 
     from jaxattack.core.norms import Norm
-    from jaxattack.driver.evaluation import evaluate
+    from jaxattack.driver.evaluation import evaluate_subject
 
-    evaluation = evaluate(
+    evaluation = evaluate_subject(
         jax.random.key(seed),
-        subject.model,
-        subject.images,
-        subject.labels,
+        subject,
         order,
         epsilons,
-        class_names=subject.class_names,
-        data_name=subject.data_name,
-        files=subject.files,
         method=None if method == "none" else method,
         steps=steps,
         queries=queries,
-        batch_size=batch_size,
         progress=True,
     )
     summary = evaluation.summary()

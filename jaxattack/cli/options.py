@@ -11,7 +11,7 @@ import typer
 from jaxsweep.numbers import parse_numbers
 
 if TYPE_CHECKING:
-    from jaxattack.driver.opening import Subject
+    from jaxattack.driver.subject import Subject
 
 DEFAULT_MODEL = "mnist-mlp"
 DEFAULT_DATA = "digits"

@@ -21,15 +21,27 @@ class Model(PyTree):
 
     Scores are logits or probabilities; a single column is the score of class 1 against class 0.
     A new `apply` compiles again; new `params` of the same shapes don't.
+
+    Args:
+        apply: a function that JAX can trace. It normalises the pixels itself.
+        params: any pytree of weights, passed to `apply`.
+        input_shape: (H, W, C), if only one will do.
+        class_names: one for each column of the scores, for reports.
+        name: for reports.
+        probabilities: whether the scores are still probabilities once a final softmax is seen through, as an
+            ensemble's are. With None, it is read from the clean images' scores.
+
+    >>> import numpy as np, jaxattack as ja
+    >>> model = ja.Model(lambda weights, images: images.mean((1, 2)) @ weights, np.ones((3, 10)))
+    >>> model(np.zeros((2, 8, 8, 3))).shape
+    (2, 10)
     """
 
     apply: Callable[[Any, Array], Array] = static()
     params: Any = None
-    input_shape: tuple[int, ...] | None = static(None)  # (H, W, C), if only one will do
+    input_shape: tuple[int, ...] | None = static(None)
     class_names: tuple[str, ...] | None = static(None)
     name: str | None = static(None)
-    # Whether the scores are still probabilities once a final softmax is seen through, as an ensemble's are.
-    # With None, `attack` reads it from the clean images' scores.
     probabilities: bool | None = static(None)
 
     def __post_init__(self) -> None:
@@ -59,13 +71,20 @@ def _scores(model: Model, images: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class BlackBox:
-    """Any classifier: `predict` maps float32 NumPy images (N, H, W, C) in [0, 1] to scores (N, classes)."""
+    """Any classifier: `predict` maps float32 NumPy images (N, H, W, C) in [0, 1] to scores (N, classes).
+
+    Only the attacks that need no gradients can use it. The other arguments are those of `Model`.
+
+    >>> import numpy as np, jaxattack as ja
+    >>> ja.BlackBox(lambda images: images.mean((1, 2)))(np.zeros((2, 8, 8, 3))).shape
+    (2, 3)
+    """
 
     predict: Callable[[np.ndarray], Any]
     input_shape: tuple[int, ...] | None = None
     class_names: tuple[str, ...] | None = None
     name: str | None = None
-    probabilities: bool | None = None  # with None, `attack` reads it from the clean images' scores
+    probabilities: bool | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.predict):

@@ -13,13 +13,12 @@ from jaxattack.attacks.gradient.minimum_norm import MinimumNorm
 from jaxattack.attacks.score.sparse_rs import SparseRS
 from jaxattack.attacks.score.square import Square
 from jaxattack.bounds.nodes import UnsupportedOperation
-from jaxattack.core.inputs import as_images, as_labels
 from jaxattack.core.model import BlackBox, Model
 from jaxattack.core.norms import Norm
-from jaxattack.driver.attacking import attack
-from jaxattack.driver.certification import certify, plan_for
+from jaxattack.driver.attacking import attack_subject
+from jaxattack.driver.certification import certify_subject, plan_for
 from jaxattack.driver.results import STATUSES, VERDICTS, AttackResult
-from jaxattack.driver.scoring import scorer_for
+from jaxattack.driver.subject import Subject, prepare
 
 _BOUND_RATE = 5e10  # a plan's floating-point operations that two CPU cores get through in a second
 _SLOW_IMAGE, _SLOW_RUN = 1.0, 120.0  # estimated seconds; past both, "auto" settles for cheaper bounds
@@ -70,19 +69,32 @@ def bracket(
     and at each of `radii`, with `queries` for each try. What could not be done is listed in `missing`.
     """
     Norm.of(norm)
-    images = as_images(images, model.input_shape)
+    subject = prepare(model, images, labels, batch_size)
+    return bracket_subject(key, subject, norm, method, steps, queries, radii, quantize, progress)
+
+
+def bracket_subject(
+    key: Array,
+    subject: Subject,
+    norm: float = 2,
+    method: str | None = "auto",
+    steps: int | None = None,
+    queries: int = 1000,
+    radii: Sequence[float] = (),
+    quantize: bool = False,
+    progress: bool = False,
+) -> Bracket:
+    """`bracket`, on inputs that are prepared already."""
+    model, images, found = subject.model, subject.images, _unexamined(norm, subject)
     search, ladder = MinimumNorm(norm, steps), list(_ladder(norm, images.shape[1:], queries, radii))
-    logits = scorer_for(model, images.shape[1:], batch_size).clean_logits(images)
-    labels = as_labels(labels, *logits.shape)
-    found = _unexamined(norm, images, labels, logits)
-    options: dict[str, Any] = {"batch_size": batch_size, "quantize": quantize, "progress": progress}
+    searched = subject.quantized() if quantize else subject
 
     if isinstance(model, BlackBox):
         name = model.name or "The model"
         found.missing.append(f"{name} gives only scores, no bounds and no gradients: nothing is certified.")
     else:
-        _certify(found, model, images, labels, method, progress)
-        result = attack(key, model, images, labels, search, floors=found.lower, **options)
+        _certify(found, subject, method, progress)
+        result = attack_subject(key, searched, search, None, quantize, progress, floors=found.lower)
         _enter(found, np.arange(len(images)), result, images)
 
     left = found.correct & np.isin(found.status, ("no_gradient", "not_found"))
@@ -95,7 +107,7 @@ def bracket(
         if (
             rows := np.flatnonzero(left & ~(found.upper <= radius * (1 + 1e-5)) & (found.lower < radius))
         ).size:
-            result = attack(key, model, images[rows], labels[rows], rung, **options)
+            result = attack_subject(key, searched.take(rows), rung, None, quantize, progress)
             _enter(found, rows, result, images)
             left[rows] = result.success
     for status, count in zip(*np.unique(found.status[np.isnan(found.upper)], return_counts=True)):
@@ -103,33 +115,28 @@ def bracket(
     return found
 
 
-def _unexamined(norm: float, images: np.ndarray, labels: np.ndarray, logits: np.ndarray) -> Bracket:
-    finite, predicted = np.isfinite(logits).all(1), logits.argmax(1)
-    correct = finite & (predicted == labels)
+def _unexamined(norm: float, subject: Subject) -> Bracket:
+    images, finite, predicted, correct = subject.images, subject.finite, subject.predicted, subject.correct
     status = np.where(correct, "no_gradient", np.where(finite, "misclassified", "bad_scores")).astype(object)
     lower, upper = np.zeros(len(images)), np.where(finite & ~correct, 0.0, np.nan)
     return Bracket(norm, lower, upper, images.copy(), status, predicted, predicted.copy(), correct)
 
 
-def _certify(
-    found: Bracket, model: Model, images: np.ndarray, labels: np.ndarray, method: str | None, progress: bool
-) -> None:
+def _certify(found: Bracket, subject: Subject, method: str | None, progress: bool) -> None:
     if method is None:
         found.missing.append("Bounds were not asked for: nothing is certified.")
         return
     inner = "auto"
     try:
         if method == "auto":
-            method, each = "crown", plan_for(model, images.shape[1:]).work / _BOUND_RATE
+            method, each = "crown", plan_for(subject.model, subject.images.shape[1:]).work / _BOUND_RATE
             if each > _SLOW_IMAGE and (seconds := each * found.correct.sum()) > _SLOW_RUN:
                 inner = "interval"
                 found.missing.append(
                     f"Full CROWN would take about {seconds / 60:,.0f} minutes on two cores, so the hidden "
                     "layers got interval bounds, which are far looser. --method crown runs it in full."
                 )
-        certificate = certify(
-            model, images, labels, found.norm, method=method, inner=inner, progress=progress
-        )
+        certificate = certify_subject(subject, found.norm, method, inner=inner, progress=progress)
     except UnsupportedOperation as error:
         found.missing.append(f"Nothing is certified: {error}")
         return

@@ -6,7 +6,6 @@ import functools
 import math
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -20,13 +19,13 @@ from jaxattack.bounds.propagation import in_full_precision, is_traced
 from jaxattack.bounds.radius import STATUSES, CertifiedRadius, prove
 from jaxattack.bounds.regions import Interval, Region
 from jaxattack.bounds.scores import bound_scores
-from jaxattack.core.inputs import as_images, as_labels, as_pixels
+from jaxattack.core.batching import map_batches
+from jaxattack.core.inputs import as_images, as_pixels
 from jaxattack.core.model import BlackBox, Model
 from jaxattack.core.norms import Norm
-from jaxattack.driver.scoring import ModelScorer, scorer_for
+from jaxattack.driver.subject import Subject, prepare
 from jaxsweep.devices import round_up, working_bytes
 from jaxsweep.errors import InputError
-from jaxsweep.ui.terminal import progress_bar
 
 CALL_WORK = 5e10  # floating-point operations in one compiled call on a CPU, between reports of progress
 LARGEST_CALL = 64  # images, so that small networks report progress too
@@ -88,44 +87,47 @@ def certify(
     >>> ja.certify(brighter_than_half, np.full((1, 2, 2, 1), 0.8), [1], norm=np.inf).radius.round(2)
     array([0.3], dtype=float32)
     """
-    model = checked(model)
+    subject = prepare(checked(model), images, labels, batch_size)
+    return certify_subject(subject, norm, method, box, inner, memory, progress, interruptible)
+
+
+def certify_subject(
+    subject: Subject,
+    norm: float,
+    method: str = "crown",
+    box: bool = True,
+    inner: str = "auto",
+    memory: int | None = None,
+    progress: bool = False,
+    interruptible: bool = False,
+) -> Certificate:
+    """`certify`, on inputs that are prepared already."""
+    model, images, labels = checked(subject.model), subject.images, subject.labels
     options, norm = BoundOptions(method, inner, memory), Norm.of(norm).order
-    images = as_images(images, model.input_shape)
-    scorer = scorer_for(model, images.shape[1:], batch_size)
-    assert isinstance(scorer, ModelScorer)
-    plan = plan_for(scorer.model, images.shape[1:], options)
-    logits = scorer.clean_logits(images)
-    labels = as_labels(labels, len(images), logits.shape[1])
-    if scorer.depends_on_batch(images, logits):
+    plan = plan_for(model, images.shape[1:], options)
+    if subject.unstable:
         raise InputError("the model scores an image differently in another batch: is it in training mode?")
 
     radius, evaluations = np.zeros(len(images), np.float32), np.zeros(len(images), np.int32)
-    status = np.where(np.isfinite(logits).all(1), "misclassified", "not_finite")
-    (rows,) = np.nonzero((logits.argmax(1) == labels) & np.isfinite(logits).all(1))
+    status = np.where(subject.finite, "misclassified", "not_finite")
+    rows = np.flatnonzero(subject.correct)
     status[rows] = "interrupted"
-    lanes, threads = _side_by_side(plan, options, len(rows), batch_size)
+    lanes, threads = _side_by_side(plan, options, len(rows), subject.scorer.batch_size)
     room = lanes * int(np.clip(CALL_WORK // max(plan.work * lanes, 1), 1, LARGEST_CALL))
-    calls = min(round_up(math.ceil(len(rows) / room), threads), len(rows))
 
-    def run(batch: np.ndarray) -> int:
+    def run(batch: np.ndarray) -> np.ndarray:
         padded = np.resize(batch, room)
         proofs = _prove_all(
-            scorer.model, images[padded], labels[padded], len(batch), Norm.of(norm), box, options, lanes
+            model, images[padded], labels[padded], len(batch), Norm.of(norm), box, options, lanes
         )
         radius[batch], codes, evaluations[batch] = (part[: len(batch)] for part in jax.device_get(proofs))
         status[batch] = np.array(list(STATUSES))[codes]
-        return len(batch)
+        return batch
 
-    with (
-        contextlib.suppress(*[KeyboardInterrupt] * interruptible),
-        progress_bar("Certifying", len(rows), unit="images", show=progress) as advance,
-        ThreadPoolExecutor(threads) as pool,
-    ):
-        try:
-            for done in (pool.map if threads > 1 else map)(run, np.array_split(rows, calls) if calls else []):
-                advance(done)
-        finally:
-            pool.shutdown(cancel_futures=True)
+    if rows.size:
+        size = math.ceil(len(rows) / round_up(math.ceil(len(rows) / room), threads))
+        with contextlib.suppress(*[KeyboardInterrupt] * interruptible):
+            map_batches(run, rows, size, streams=threads, progress="Certifying" * progress)
     return Certificate(radius, status, evaluations, method, norm, plan.inner)
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxattack.core.inputs import as_images, as_labels
 from jaxattack.core.model import BlackBox, Model
-from jaxattack.driver.bracketing import Bracket, bracket
+from jaxattack.core.norms import Norm
+from jaxattack.driver.bracketing import Bracket, bracket_subject
+from jaxattack.driver.subject import Subject, prepare
 from jaxsweep.errors import InputError
 from jaxsweep.files import StrPath
 
@@ -29,14 +30,9 @@ class Evaluation:
     The true robust accuracy lies between the two.
     """
 
-    model: Model | BlackBox
-    images: np.ndarray
-    labels: np.ndarray
+    subject: Subject  # the model, images and labels
     bracket: Bracket
     epsilons: tuple[float, ...]
-    class_names: tuple[str, ...] | None = None
-    data_name: str | None = None
-    files: Sequence[str] | None = None  # where each image came from
 
     @property
     def clean_accuracy(self) -> float:
@@ -51,7 +47,7 @@ class Evaluation:
         return float(self._standing(epsilon).mean())
 
     def class_name(self, index: int) -> str:
-        names = self.class_names or ()
+        names = self.subject.class_names
         return names[index] if index < len(names) else str(index)
 
     def summary(self) -> dict[str, Any]:
@@ -59,16 +55,20 @@ class Evaluation:
         statuses, counts = np.unique(self.bracket.status, return_counts=True)
         return {
             "version": FORMAT_VERSION,
-            "model": self.model.name,
-            "data": self.data_name,
+            "model": self.subject.model.name,
+            "data": self.subject.data_name,
             "norm": self.bracket.norm,
-            **self._figures(np.ones(len(self.labels), bool)),
+            **self._figures(np.ones(len(self.subject.labels), bool)),
             "bound_method": self.bracket.bound_method,
             "statuses": dict(zip(statuses, counts.tolist())),
             "missing": self.bracket.missing,
             "classes": [
-                {"label": label, "name": self.class_name(label), **self._figures(self.labels == label)}
-                for label in np.unique(self.labels).tolist()
+                {
+                    "label": label,
+                    "name": self.class_name(label),
+                    **self._figures(self.subject.labels == label),
+                }
+                for label in np.unique(self.subject.labels).tolist()
             ],
         }
 
@@ -121,15 +121,23 @@ def evaluate(
     class_names: Sequence[str] | None = None,
     data_name: str | None = None,
     files: Sequence[str] | None = None,
+    batch_size: int | None = None,
     **options: Any,
 ) -> Evaluation:
     """Bracket every image, and report at `epsilons`, in pixel units. `options` are those of `bracket`."""
+    Norm.of(norm)
+    subject = prepare(
+        model, images, labels, batch_size, class_names=class_names, files=files, data_name=data_name
+    )
+    return evaluate_subject(key, subject, norm, epsilons, **options)
+
+
+def evaluate_subject(
+    key: Array, subject: Subject, norm: float, epsilons: Sequence[float] | None, **options: Any
+) -> Evaluation:
+    """`evaluate`, on inputs that are prepared already."""
     chosen = np.unique(np.asarray(DEFAULT_EPSILONS.get(norm, ()) if epsilons is None else epsilons, float))
     if not (np.isfinite(chosen) & (chosen >= 0)).all():
         raise InputError(f"epsilons must be finite and at least 0, not {epsilons!r}")
-    images = as_images(images, model.input_shape)
-    found = bracket(key, model, images, labels, norm, radii=chosen.tolist(), **options)
-    names = tuple(class_names or model.class_names or ()) or None
-    return Evaluation(
-        model, images, as_labels(labels, len(images)), found, tuple(chosen.tolist()), names, data_name, files
-    )
+    found = bracket_subject(key, subject, norm, radii=chosen.tolist(), **options)
+    return Evaluation(subject, found, tuple(chosen.tolist()))

@@ -14,6 +14,8 @@ from jaxsweep.devices import Devices, spread
 
 
 class Lanes(NamedTuple):
+    """Attacks in progress; each leaf has a leading axis of lanes."""
+
     states: Any
     goals: Goal
 

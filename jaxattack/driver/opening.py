@@ -1,6 +1,5 @@
 """A model and data opened together for a command, and checked against each other before any work."""
 
-import dataclasses
 import sys
 import types
 from pathlib import Path
@@ -15,28 +14,10 @@ from jaxattack.models.loading import kind_of, load_model
 from jaxsweep.errors import InputError
 
 if TYPE_CHECKING:
-    from jaxattack.core.model import BlackBox, Model
+    from jaxattack.driver.subject import Subject
 
 NEAR_CHANCE = 0.1  # of the way from chance to perfect
-FEWEST_TO_JUDGE = 8
-
-
-@dataclasses.dataclass(frozen=True)
-class Subject:
-    """What a command works on."""
-
-    model: "Model | BlackBox"
-    images: np.ndarray  # float32 (N, H, W, C)
-    labels: np.ndarray
-    predicted: np.ndarray  # for the clean images
-    class_names: tuple[str, ...]  # one for each output: the model's, else the data's, else numbers
-    files: tuple[str, ...] | None  # where the images are photos
-    model_name: str
-    data_name: str
-
-    @property
-    def accuracy(self) -> float:
-        return float(np.mean(self.predicted == self.labels))
+FEWEST_TO_JUDGE = 8  # a sound model may well miss all of fewer images
 
 
 def open_subject(
@@ -46,7 +27,7 @@ def open_subject(
     data_options: dict[str, Any],
     allow_chance: bool,
     batch_size: int | None,
-) -> Subject:
+) -> "Subject":
     """Files are read before JAX is imported, so that a mistake in one is reported at once."""
     kind, model = kind_of(source), None
     notes: list[str] = []
@@ -64,8 +45,13 @@ def open_subject(
             f"{data.images.shape[1:]}: choose other --data, or use --resize or --crop"
         )
     images = in_memory(data)
-    model, logits = _classify(model or load_model(source, **onnx_options), images, batch_size)
+    model = model or load_model(source, **onnx_options)
 
+    from jaxattack.driver.scoring import scorer_for
+    from jaxattack.driver.subject import Subject
+
+    scorer = scorer_for(model, images.shape[1:], batch_size)
+    logits = scorer.clean_logits(images)
     classes = logits.shape[1]
     if data.alphabetical and len(data.class_names or ()) != classes:
         raise InputError(
@@ -75,11 +61,9 @@ def open_subject(
     labels = as_labels(data.labels, len(images), classes)
     known = model.class_names or data.class_names or ()
     names = (*known[:classes], *map(str, range(len(known), classes)))
-    subject = Subject(
-        model, images, labels, logits.argmax(1), names, data.files, model.name or source, data_name
-    )
+    subject = Subject(scorer, images, labels, logits, names, data.files, model.name or source, data_name)
     if not allow_chance:
-        _stop_near_chance(subject, logits, kind == "onnx")
+        _stop_near_chance(subject, kind == "onnx")
     _report(subject, [*data.notes, *notes])
     return subject
 
@@ -93,43 +77,8 @@ def _describe_onnx(source: str, output: str | None = None, **options: Any) -> tu
     return types.SimpleNamespace(input_shape=conventions.shape), [note] * conventions.assumed_range
 
 
-def _classify(
-    model: "Model | BlackBox", images: np.ndarray, batch_size: int | None
-) -> tuple["Model | BlackBox", np.ndarray]:
-    """The clean logits, and the model to go on with.
-
-    A black box's answers are kept for the attack's own clean pass, so that this one costs no query.
-    """
-    from jaxattack.core.model import BlackBox, as_scores
-    from jaxattack.driver.scoring import scorer_for
-
-    if not isinstance(model, BlackBox):
-        return model, scorer_for(model, images.shape[1:], batch_size).clean_logits(images)
-    predict = model.predict
-    kept: dict[int, np.ndarray] = {}
-
-    def keep(batch: np.ndarray) -> np.ndarray:
-        keys = [hash(image.tobytes()) for image in batch]  # before `predict`, which may change its argument
-        scores = as_scores(np.array(predict(batch)), len(batch))
-        kept.update(zip(keys, scores))
-        return scores
-
-    def replay(batch: np.ndarray) -> Any:
-        keys = [hash(image.tobytes()) for image in batch] if kept else []
-        if not keys or not kept.keys() >= set(keys):
-            kept.clear()  # the clean pass is over
-            return predict(batch)
-        scores = np.stack([kept[key] for key in keys])
-        for key in set(keys):
-            del kept[key]
-        return scores
-
-    keeping = scorer_for(dataclasses.replace(model, predict=keep), images.shape[1:], batch_size)
-    return dataclasses.replace(model, predict=replay), keeping.clean_logits(images)
-
-
-def _stop_near_chance(subject: Subject, logits: np.ndarray, is_onnx: bool) -> None:
-    count, classes = logits.shape
+def _stop_near_chance(subject: "Subject", is_onnx: bool) -> None:
+    count, classes = subject.logits.shape
     chance = 1 / classes
     if count < FEWEST_TO_JUDGE or subject.accuracy >= chance + NEAR_CHANCE * (1 - chance):
         return
@@ -137,7 +86,7 @@ def _stop_near_chance(subject: Subject, logits: np.ndarray, is_onnx: bool) -> No
     # If each label gets an answer of its own, the model sees the images well and only the numbering is off.
     usual = {label: np.bincount(predicted[labels == label]).argmax() for label in set(labels.tolist())}
     consistent = np.mean(predicted == [usual[label] for label in labels.tolist()]) > 0.6
-    if not np.isfinite(logits).all():
+    if not subject.finite.all():
         cause = "the model's scores are not finite"
     elif consistent and count >= 3 * len(usual) > 3 and len(set(usual.values())) > 0.7 * len(usual):
         cause = "the labels seem to be numbered differently from the model's outputs (--classes)"
@@ -153,11 +102,10 @@ def _stop_near_chance(subject: Subject, logits: np.ndarray, is_onnx: bool) -> No
     )
 
 
-def _report(subject: Subject, notes: list[str]) -> None:
-    right = int(np.sum(subject.predicted == subject.labels))
+def _report(subject: "Subject", notes: list[str]) -> None:
     print(
         f"Clean accuracy of {subject.model_name} on {subject.data_name}: "
-        f"{subject.accuracy:.1%} ({right:,} of {len(subject.labels):,})",
+        f"{subject.accuracy:.1%} ({subject.correct.sum():,} of {len(subject.labels):,})",
         *notes,
         sep="\n",
         file=sys.stderr,

@@ -1,4 +1,4 @@
-"""A pool of lanes, each attacking one image; a lane that ends takes the next image."""
+"""Continuous batching, as in Orca (Yu et al., 2022): a lane attacks one image, then takes the next."""
 
 import math
 from collections.abc import Iterator
@@ -17,11 +17,11 @@ IDLE = -1
 REFILL_GROUPS = 8  # lanes are refilled an eighth of the pool at a time
 GENERATION_BATCHES = 8  # model batches that a generation should fill, so that its short last one costs little
 ACCELERATOR_STEPS = 8  # steps in one call; on a CPU, a convolution's gradient is far slower inside a loop
-CHAIN = 8  # generations of one candidate that a light model runs between two looks from the host
+PIPELINE_DEPTH = 8  # generations of one candidate that a light model runs before the host waits for it
 LIGHT_MODEL = 32  # activations a pixel, under which idle lanes cost as much as scoring the live ones
 
 
-class Harvest(NamedTuple):
+class Finished(NamedTuple):
     """Lanes that have ended."""
 
     rows: np.ndarray  # which images
@@ -48,6 +48,7 @@ class Pool:
         self.key, self.scorer, self.goals, self.waiting, self.first = key, scorer, goals, waiting, first
         self.method = jax.device_put(method)
         self.devices = scorer.devices
+        self.model: Any = scorer.model if isinstance(scorer, ModelScorer) else None
         self.queries = queries
         self.light = (
             isinstance(scorer, ModelScorer) and scorer.activations <= LIGHT_MODEL * goals.image[0].size
@@ -57,7 +58,7 @@ class Pool:
         self.group = math.ceil(size / REFILL_GROUPS) if size < len(goals.image) else size
         self.lanes: Any = None
 
-    def run(self) -> Iterator[Harvest]:
+    def run(self) -> Iterator[Finished]:
         while len(self.waiting) or (self.rows != IDLE).any():
             self._refill()
             self._shrink()
@@ -65,7 +66,7 @@ class Pool:
             slots = np.flatnonzero(ended & (self.rows != IDLE))
             group = math.ceil(len(self.rows) / REFILL_GROUPS)
             for start in range(0, len(slots), group):
-                yield self._harvest(slots[start : start + group], group)
+                yield self._collect(slots[start : start + group], group)
 
     def _size(self) -> int:
         count, batch = len(self.goals.image), self.scorer.batch_size
@@ -82,7 +83,7 @@ class Pool:
             rows, self.waiting = self.waiting[: self.group], self.waiting[self.group :]
             padded = np.resize(rows, self.group)
             goals = jax.tree.map(lambda leaf, padded=padded: leaf[padded], self.goals)
-            fresh = lanes.begin(self.key, self.first + padded, self.scorer.model, goals, self.method)
+            fresh = lanes.begin(self.key, self.first + padded, self.model, goals, self.method)
             if self.lanes is None:
                 self.lanes = lanes.select(fresh, np.arange(len(self.rows)) % self.group)
             else:
@@ -104,7 +105,7 @@ class Pool:
 
     def _steps(self) -> np.ndarray:
         steps = 1 if jax.default_backend() == "cpu" else ACCELERATOR_STEPS
-        states, ended = lanes.advance(*self.lanes, self.scorer.model, self.method, steps, self.devices)
+        states, ended = lanes.advance(*self.lanes, self.model, self.method, steps, self.devices)
         self.lanes = self.lanes._replace(states=states)
         return np.asarray(ended)
 
@@ -112,7 +113,7 @@ class Pool:
         """Ask every lane, score the live candidates in full batches, and tell."""
         states, candidates, counts = lanes.propose(*self.lanes, self.method, self.devices)
         if self.light and len(candidates) == len(self.rows):
-            return self._chain(states, candidates)
+            return self._pipeline(states, candidates)
         paid = np.arange(len(candidates) // len(self.rows)) < np.asarray(counts)[:, None]
         paid[self.rows == IDLE] = False
         if not paid.any():
@@ -126,25 +127,25 @@ class Pool:
         self.lanes = self.lanes._replace(states=states)
         return np.asarray(ended)
 
-    def _chain(self, states: Any, candidates: Array) -> np.ndarray:
+    def _pipeline(self, states: Any, candidates: Array) -> np.ndarray:
         """Several generations without waiting for any: `absorb` ignores the lanes that end on the way."""
         live, goals = np.flatnonzero(self.rows != IDLE), self.lanes.goals
         size = min(round_up(len(live), 16 if len(live) <= 128 else 32), len(self.rows))
         slots = jax.device_put(np.resize(live, size))
-        for link in range(CHAIN):
-            if link:
+        for depth in range(PIPELINE_DEPTH):
+            if depth:
                 states, candidates, _ = lanes.propose(states, goals, self.method, self.devices)
-            logits = lanes.logits_at(self.scorer.model, candidates, slots, self.devices)
+            logits = lanes.logits_at(self.model, candidates, slots, self.devices)
             states, ended = lanes.absorb(states, goals, candidates, logits, self.method, self.devices)
         self.lanes = self.lanes._replace(states=states)
         return np.asarray(ended)
 
-    def _harvest(self, slots: np.ndarray, group: int) -> Harvest:
+    def _collect(self, slots: np.ndarray, group: int) -> Finished:
         padded = jax.device_get(lanes.found(self.lanes, np.resize(slots, group), self.method))
         found, margins = jax.tree.map(lambda leaf: leaf[: len(slots)], padded)
         rows = self.rows[slots]
         self.rows[slots], self.queries[rows] = IDLE, 1 + found.queries
-        return Harvest(rows, found, margins)
+        return Finished(rows, found, margins)
 
 
 def _rounded(size: int) -> int:

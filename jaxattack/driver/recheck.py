@@ -10,47 +10,53 @@ from jaxattack.attacks.base import UNTARGETED, Attack, Goal, Limits
 from jaxattack.attacks.loop import CONFIRMED
 from jaxattack.core.inputs import LEVELS
 from jaxattack.core.metrics import ssim
-from jaxattack.driver.pool import Harvest
-from jaxattack.driver.results import DISTANCES, STATUSES, AttackResult
+from jaxattack.core.norms import L1, L2, LINF, Norm
+from jaxattack.driver.pool import Finished
+from jaxattack.driver.results import STATUSES, AttackResult
 from jaxattack.driver.scoring import Scorer, count_in, disagree
+from jaxattack.driver.subject import Subject
 
-BUDGET_ROUNDING = 1e-5  # relative
-EXACT_RADIUS = 1e-4  # relative
-EXACT_SSIM = 1e-3
-PIXEL_ROUNDING = 1e-7
+BUDGET_ROUNDING = 1e-5  # relative: float32's error in the norm of a large image
+EXACT_RADIUS = 1e-4  # relative: how near a projection must come to a radius that is to be met
+EXACT_SSIM = 1e-3  # the same for SSIM, absolute
+PIXEL_ROUNDING = 1e-7  # float32's spacing below 1
 
 
-def unattacked(goals: Goal, logits: np.ndarray) -> AttackResult:
+def unattacked(subject: Subject, floor: np.ndarray) -> AttackResult:
     """The result after the clean pass, for `recheck` to fill in."""
-    count, finite = len(logits), np.isfinite(logits).all(1)
-    predicted = logits.argmax(1)
-    correct = finite & (predicted == goals.label)
+    count = len(floor)
     status = np.full(count, "interrupted", f"U{max(map(len, STATUSES))}")
-    status[~correct], status[~finite] = "misclassified", "bad_scores"
-    l1, l2, linf = np.zeros((3, count))
-    queries, l0, similarity = np.ones(count, np.int64), np.zeros(count, np.int64), np.ones(count)
-    images, floor = np.array(goals.image), np.asarray(goals.floor)
-    return AttackResult(images, status, queries, correct, predicted, l0, l1, l2, linf, similarity, floor)
+    status[~subject.correct], status[~subject.finite] = "misclassified", "bad_scores"
+    return AttackResult(
+        adversarial=np.array(subject.images),
+        status=status,
+        queries=np.ones(count, np.int64),
+        correct=subject.correct,
+        predicted=subject.predicted,
+        l0=np.zeros(count, np.int64),
+        **{norm.column: np.zeros(count) for norm in (L1, L2, LINF)},
+        ssim=np.ones(count),
+        floor=floor,
+    )
 
 
-def recheck(result: AttackResult, harvest: Harvest, scorer: Scorer, goals: Goal, method: Attack) -> None:
-    """Measure the harvest against the attack's limits, score it again, and enter it in `result`."""
-    rows, found = harvest.rows, harvest.found
+def recheck(result: AttackResult, finished: Finished, scorer: Scorer, goals: Goal, method: Attack) -> None:
+    """Measure the examples against the attack's limits, score it again, and enter it in `result`."""
+    rows, found = finished.rows, finished.found
     goals = jax.tree.map(lambda leaf: leaf[rows], goals)
     images, clean = np.array(found.image, np.float32), np.asarray(goals.image)
     valid = ((images >= 0) & (images <= 1)).all((1, 2, 3))
     images[~valid] = clean[~valid]
     if goals.quantize:  # to the last bit, what reading the saved image gives
         images[:] = np.rint(images * LEVELS) / LEVELS
-    change = images.astype(np.float64) - clean
-    measures = {
-        name: np.linalg.norm(change.reshape(len(rows), -1), norm, axis=1) for norm, name in DISTANCES.items()
-    }
+    changed = images != clean
+    measures = {norm.column: norm.distances(clean, images) for norm in (L1, L2, LINF)}
+    measures["l0"] = changed.sum((1, 2, 3))
     # Padded to a power of two, so that few shapes are compiled.
     padded = np.resize(np.arange(len(rows)), 1 << (len(rows) - 1).bit_length())
     measured = _similarity_and_limits(*jax.tree.map(lambda leaf: leaf[padded], (goals, images)), method)
     measures["ssim"], limits = jax.tree.map(lambda leaf: np.asarray(leaf)[: len(rows)], measured)
-    kept, met = _within(limits, change.any(3), measures)
+    kept, met = _within(limits, changed.any(3), measures)
     valid &= kept
 
     status = np.where(valid, "not_found", "rejected").astype(result.status.dtype)
@@ -58,7 +64,7 @@ def recheck(result: AttackResult, harvest: Harvest, scorer: Scorer, goals: Goal,
         logits = scorer.logits(images, scored, count_in(result.queries, rows))
         margins, searched = (
             margins_of(logits, goals.label[scored], goals.target[scored]),
-            harvest.margins[scored],
+            finished.margins[scored],
         )
         causes = {
             "bad_scores": np.isnan(margins),
@@ -94,7 +100,7 @@ def _within(
     """Which images keep their limits, and which meet those that are exact. `changed` is (N, H, W)."""
     kept, met = np.ones((2, len(changed)), bool)
     if limits.radius is not None:
-        distance = measures[DISTANCES[limits.norm[0]]]
+        distance = measures[Norm.of(limits.norm[0]).column]
         rounding = limits.radius * np.where(limits.exact, EXACT_RADIUS, BUDGET_ROUNDING) + PIXEL_ROUNDING
         kept &= distance <= limits.radius + rounding
         met &= distance >= limits.radius - rounding

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxattack.core.norms import Norm
+
 STATUSES = {
     "success": "an example within the attack's limits, confirmed by scoring it again",
     "not_found": "this attack found no example, which does not show that there is none",
@@ -17,7 +19,6 @@ STATUSES = {
     "interrupted": "the run was stopped before this image was finished",
 }
 COLUMNS = ("status", "success", "correct", "predicted", "queries", "l0", "l1", "l2", "linf", "ssim", "floor")
-DISTANCES = {0: "l0", 1: "l1", 2: "l2", np.inf: "linf"}
 VERDICTS = ("success", "not_found")
 """The statuses that follow a fair try at a rightly classified image."""
 
@@ -41,6 +42,7 @@ class AttackResult:
 
     @property
     def success(self) -> np.ndarray:
+        """Where (N,) an example was found and confirmed."""
         return self.status == "success"
 
     @property
@@ -49,7 +51,8 @@ class AttackResult:
         return float(self.success[self.correct].mean()) if self.correct.any() else float("nan")
 
     def distance(self, norm: float) -> np.ndarray:
-        return getattr(self, DISTANCES[norm])
+        """Each example's distance (N,) from its image, in the norm of order 0, 1, 2 or `math.inf`."""
+        return self.l0 if norm == 0 else getattr(self, Norm.of(norm).column)
 
     def columns(self) -> dict[str, Any]:
         """Everything but the images, for a table with a row an image."""

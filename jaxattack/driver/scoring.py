@@ -3,20 +3,21 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxattack.core.batching import map_batches
 from jaxattack.core.model import BlackBox, Model, as_scores, look_like_probabilities, to_logits
 from jaxsweep.devices import Devices, intermediate_sizes, replicate, spread, working_bytes
 from jaxsweep.errors import InputError
 
-SMALLEST_BATCH = 8
-LARGEST_CPU_BATCH = 512
-LARGEST_BATCH = 16384
+SMALLEST_BATCH = 8  # smaller ones take about as long, and each size compiles
+LARGEST_CPU_BATCH = 512  # beyond it a matrix product gains nothing
+LARGEST_BATCH = 16384  # on each accelerator
 BLACK_BOX_FLOATS = 2**21  # in a default batch: 256 small images, or 13 of 224 pixels
 
 Sent = Callable[[np.ndarray], None]
@@ -35,7 +36,7 @@ class Scorer(abc.ABC):
     """The driver's one way to a model."""
 
     batch_size: int
-    model: Model | None = None  # what the kernels may call
+    model: Model | BlackBox
     devices: Devices = None
     failure: Exception | None = None  # what a black box raised
 
@@ -47,10 +48,9 @@ class Scorer(abc.ABC):
     def logits(self, images: np.ndarray | Array, rows: np.ndarray, sent: Sent = _uncounted) -> np.ndarray:
         """Logits (len(rows), classes) of `images[rows]`. `sent` hears of each batch as it goes out."""
 
-    def _batches(self, rows: np.ndarray, sent: Sent) -> Iterator[np.ndarray]:
-        for start in range(0, len(rows), self.batch_size):
-            sent(batch := rows[start : start + self.batch_size])
-            yield batch
+    def depends_on_batch(self, images: np.ndarray, logits: np.ndarray) -> bool:
+        """Whether an image scores otherwise among copies of itself. A black box's queries are not spent."""
+        return False
 
 
 def scorer_for(
@@ -72,38 +72,42 @@ def disagree(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 class BlackBoxScorer(Scorer):
     """Sends exactly the images asked for, never padding."""
 
+    model: BlackBox
+
     def __init__(self, box: BlackBox, batch_size: int) -> None:
-        self.box, self.batch_size = box, batch_size
+        self.model, self.batch_size = box, batch_size
 
     def clean_logits(self, images: np.ndarray) -> np.ndarray:
         scores = self._scores(images, np.arange(len(images)))
-        if self.box.probabilities is None:
-            self.box = dataclasses.replace(self.box, probabilities=look_like_probabilities(scores))
+        if self.model.probabilities is None:
+            self.model = dataclasses.replace(self.model, probabilities=look_like_probabilities(scores))
         return self._logits(scores)
 
     def logits(self, images: np.ndarray | Array, rows: np.ndarray, sent: Sent = _uncounted) -> np.ndarray:
         return self._logits(self._scores(np.asarray(images), rows, sent))
 
     def _scores(self, images: np.ndarray, rows: np.ndarray, sent: Sent = _uncounted) -> np.ndarray:
-        answers = []
-        for batch in self._batches(rows, sent):
+        def score(batch: np.ndarray) -> np.ndarray:
+            sent(batch)
             try:
-                answers.append(as_scores(np.array(self.box.predict(images[batch]), np.float64), len(batch)))
+                return as_scores(np.array(self.model.predict(images[batch]), np.float64), len(batch))
             except Exception as error:
                 self.failure = error
                 raise
-        return np.concatenate(answers)
+
+        return map_batches(score, rows, self.batch_size)
 
     def _logits(self, scores: np.ndarray) -> np.ndarray:
-        if self.box.probabilities and scores.shape[1] == 1 and not look_like_probabilities(scores):
+        if self.model.probabilities and scores.shape[1] == 1 and not look_like_probabilities(scores):
             raise InputError("the model's one score left [0, 1]; if it is a logit, pass probabilities=False")
-        return to_logits(scores, bool(self.box.probabilities)).astype(np.float32)
+        return to_logits(scores, bool(self.model.probabilities)).astype(np.float32)
 
 
 class ModelScorer(Scorer):
     """Pads a last, short batch to one of a few sizes, so that few shapes are compiled."""
 
     model: Model
+    _unstable: bool | None = None
 
     def __init__(
         self, model: Model, shape: tuple[int, ...], batch_size: int | None, devices: Devices
@@ -128,19 +132,19 @@ class ModelScorer(Scorer):
         return logits
 
     def logits(self, images: np.ndarray | Array, rows: np.ndarray, sent: Sent = _uncounted) -> np.ndarray:
-        answers = []
-        for batch in self._batches(rows, sent):
+        def score(batch: np.ndarray) -> Array:
+            sent(batch)
             padded = np.resize(batch, self._padded_size(len(batch)))
-            if isinstance(images, np.ndarray):
-                answers.append(_logits(self.model, images[padded], self.devices))
-            else:
-                answers.append(_logits(self.model, _take(images, padded), self.devices))
-        return np.concatenate(jax.device_get(answers))[: len(rows)]
+            chosen = images[padded] if isinstance(images, np.ndarray) else _take(images, padded)
+            return _logits(self.model, chosen, self.devices)
+
+        return map_batches(score, rows, self.batch_size)
 
     def depends_on_batch(self, images: np.ndarray, logits: np.ndarray) -> bool:
-        """Whether an image scores otherwise among copies of itself, as under dropout or batch statistics."""
-        again = self.logits(images, np.zeros(min(len(images), self.batch_size), int))
-        return bool(np.isfinite(logits[0]).all() and disagree(again, logits[:1]).any())
+        if self._unstable is None:
+            again = self.logits(images, np.zeros(min(len(images), self.batch_size), int))
+            self._unstable = bool(np.isfinite(logits[0]).all() and disagree(again, logits[:1]).any())
+        return self._unstable
 
     def _padded_size(self, size: int) -> int:
         power = max(1 << (size - 1).bit_length(), SMALLEST_BATCH)

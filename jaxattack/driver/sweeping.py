@@ -16,6 +16,7 @@ from jaxattack.core.model import BlackBox, Model
 from jaxattack.driver.attacking import as_targets, attack, require_fit
 from jaxattack.driver.results import COLUMNS, AttackResult
 from jaxattack.driver.scoring import scorer_for
+from jaxattack.driver.subject import require_model
 from jaxsweep.devices import replicate
 from jaxsweep.files import StrPath
 from jaxsweep.runs import runner
@@ -54,9 +55,14 @@ def sweep(
 
     Args:
         models: a `Model` or `BlackBox`, a list of them, or a dictionary that names them.
+        images: (N, H, W, C), uint8 or floats in [0, 1]. They are read a chunk at a time.
+        labels: (N,) class indices.
         attacks: a name or an attack, a list of them, or a dictionary that names them.
+        seeds: the runs of each setting on each image.
         vary: values for parameters. Traced ones share one compilation.
+        targets, batch_size, quantize, progress: as in `attack`.
         out: a folder to write, or to resume.
+        chunk_size: the runs that are stored together, and that a kill may lose.
     """
     given = named(models, lambda model: getattr(model, "name", None) or "model", "model")
     grid = variants(attacks, vary, ATTACKS)
@@ -88,6 +94,7 @@ def sweep(
 
     blocks, hashes = [], {}
     for name, model in given.items():
+        require_model(model)
         for variant in grid:
             require_fit(model, variant.method)
         probes = as_images(images[:PROBED_IMAGES], model.input_shape)

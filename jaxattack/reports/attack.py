@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from jaxattack.core.model import BlackBox
-from jaxattack.driver.opening import Subject
 from jaxattack.driver.results import STATUSES, AttackResult
+from jaxattack.driver.subject import Subject
 from jaxattack.reports.examples import PNG_CHANNELS, save_examples
 from jaxsweep.files import write_csv, write_json
 from jaxsweep.ui.pages import figure_uri, new_figure, save_figure, write_page
@@ -22,9 +22,8 @@ def write_attack(
     write_json(folder / "attack.json", summary)
     saved = save_examples(
         folder / "examples",
-        subject.model,
+        subject,
         result.adversarial,
-        subject.labels,
         result.success & (subject.images.shape[-1] in PNG_CHANNELS),
         target,
         # The re-check has scored these very images, and a black box gets no query beyond those counted.

@@ -22,12 +22,12 @@ _PNG_COLUMNS = "png png_class png_distance"
 def write_evaluation(folder: StrPath, evaluation: Evaluation) -> None:
     folder, found, summary = Path(folder), evaluation.bracket, evaluation.summary()
     write_json(folder / "evaluation.json", summary)
-    pngs = _write_examples(folder / "examples", evaluation)
+    subject, pngs = evaluation.subject, _write_examples(folder / "examples", evaluation)
     columns = zip(
-        range(len(evaluation.labels)),
-        evaluation.files or [""] * len(evaluation.labels),
-        evaluation.labels,
-        map(evaluation.class_name, evaluation.labels),
+        range(len(subject.labels)),
+        subject.files or [""] * len(subject.labels),
+        subject.labels,
+        map(evaluation.class_name, subject.labels),
         found.predicted,
         found.correct,
         found.status,
@@ -52,12 +52,12 @@ def write_evaluation(folder: StrPath, evaluation: Evaluation) -> None:
 
 def _write_examples(folder: Path, evaluation: Evaluation) -> dict[int, tuple[str, int, float]]:
     """Each saved example's path, class and distance. Rounding comes last, so it changes no figure."""
-    found, images, labels = evaluation.bracket, evaluation.images, evaluation.labels
+    found, subject, images = evaluation.bracket, evaluation.subject, evaluation.subject.images
     rounded, kept = found.adversarial.copy(), found.success
     if (rows := np.flatnonzero(kept)).size:
-        rounded[rows], kept[rows] = to_eight_bits(evaluation.model, images[rows], rounded[rows], labels[rows])
+        rounded[rows], kept[rows] = to_eight_bits(subject.take(rows), rounded[rows])
     distances = np.linalg.norm((rounded - images).reshape(len(images), -1), found.norm, axis=1)
-    saved = save_examples(folder, evaluation.model, rounded, labels, kept)
+    saved = save_examples(folder, subject, rounded, kept)
     return {
         row: (f"{folder.name}/{name}", taken_for, distances[row]) for row, (name, taken_for) in saved.items()
     }
@@ -90,17 +90,17 @@ def curves(evaluation: Evaluation) -> Figure:
 
 def _gallery(evaluation: Evaluation) -> list[dict[str, Any]]:
     """The images with the closest examples, the weakest first."""
-    found, entries = evaluation.bracket, []
+    subject, found, entries = evaluation.subject, evaluation.bracket, []
     broken = np.flatnonzero(found.success)
-    shown = slice(3 if evaluation.images.shape[-1] >= 3 else 1)  # as colour or grey, with no transparency
+    shown = slice(3 if subject.images.shape[-1] >= 3 else 1)  # as colour or grey, with no transparency
     for row in broken[np.argsort(found.upper[broken], kind="stable")[:GALLERY]]:
-        image, example = evaluation.images[row], found.adversarial[row]
+        image, example = subject.images[row], found.adversarial[row]
         gain = 0.5 / np.abs(example - image).max()
         pictures = {"clean": image, "change": 0.5 + gain * (example - image), "example": example}
         entries.append(
             {
-                "name": evaluation.files[row] if evaluation.files else f"Image {row}",
-                "label": evaluation.class_name(evaluation.labels[row]),
+                "name": subject.files[row] if subject.files else f"Image {row}",
+                "label": evaluation.class_name(subject.labels[row]),
                 "taken_for": evaluation.class_name(found.adversarial_class[row]),
                 "lower": found.lower[row],
                 "upper": found.upper[row],

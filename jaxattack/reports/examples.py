@@ -11,9 +11,9 @@ from PIL import Image
 from jaxattack.attacks.base import CROSSING, UNTARGETED
 from jaxattack.attacks.gradient.descent import COARSENESS
 from jaxattack.core.inputs import LEVELS, as_pixels
-from jaxattack.core.model import BlackBox, Model
 from jaxattack.driver.recheck import margins_of
 from jaxattack.driver.scoring import scorer_for
+from jaxattack.driver.subject import Subject
 from jaxsweep.files import StrPath, atomic
 
 PNG_CHANNELS = (1, 2, 3, 4)
@@ -33,15 +33,9 @@ def to_png(image: np.ndarray) -> bytes:
     return buffer.getvalue()
 
 
-def to_eight_bits(
-    model: Model | BlackBox,
-    images: np.ndarray,
-    examples: np.ndarray,
-    labels: np.ndarray,
-    batch_size: int | None = None,
-) -> tuple[np.ndarray, np.ndarray]:
+def to_eight_bits(subject: Subject, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The least multiple of each example's change that is misclassified in 8 bits, and where one is."""
-    scorer = scorer_for(model, images.shape[1:], batch_size)
+    images, labels = subject.images, subject.labels
     best, untargeted = np.array(images), np.full_like(labels, UNTARGETED)
     short, enough = np.zeros(len(images)), np.full(len(images), np.inf)
     for round_ in range(_ROUNDING_PASSES):
@@ -49,7 +43,7 @@ def to_eight_bits(
         scale = np.where(growing, 1 + 0.004 * (3.0**round_ - 1), (np.maximum(short, 0.9) + enough) / 2)
         moved = images + scale.astype(np.float32)[:, None, None, None] * (examples - images)
         rounded = as_pixels(to_bytes(moved))
-        logits = scorer.clean_logits(rounded)
+        logits = subject.scorer.logits(rounded, np.arange(len(images)))
         won = margins_of(logits, labels, untargeted) < -CROSSING - COARSENESS * np.abs(logits).max(1)
         best[won], enough[won], short[~won] = rounded[won], scale[won], scale[~won]
     return best, np.isfinite(enough)
@@ -57,9 +51,8 @@ def to_eight_bits(
 
 def save_examples(
     folder: StrPath,
-    model: Model | BlackBox,
+    subject: Subject,
     examples: np.ndarray,
-    labels: np.ndarray,
     chosen: np.ndarray,
     targets: Any = None,
     predicted: np.ndarray | None = None,
@@ -70,8 +63,8 @@ def save_examples(
     `predicted` spares a black box those calls: it gives classes already confirmed on these very 8-bit images.
     Files so named that an earlier run left in `folder` are removed: this model may classify them rightly.
     """
-    folder, saved = Path(folder), {}
-    scorer = scorer_for(model, examples.shape[1:], batch_size=1)
+    folder, labels, saved = Path(folder), subject.labels, {}
+    scorer = scorer_for(subject.model, examples.shape[1:], batch_size=1)
     wanted = None if targets is None else np.broadcast_to(targets, len(examples))
     for row in map(int, np.flatnonzero(chosen) if examples.shape[-1] in PNG_CHANNELS else []):
         png = to_png(examples[row])

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import jaxattack as ja
+from jaxattack.driver.subject import prepare
 from jaxattack.reports.examples import save_examples
 from jaxsweep.errors import InputError
 
@@ -89,7 +90,9 @@ def test_each_saved_png_is_misclassified_when_read_back(folder):
 def test_an_example_that_rounding_undoes_is_not_saved_and_stale_ones_go(tmp_path):
     for name in ("00001_0_as_1.png", "mine.png"):
         (tmp_path / name).write_bytes(b"")
-    assert not save_examples(tmp_path, MODEL, IMAGES[:2] / 255 + 1e-3, LABELS[:2], np.ones(2, bool))
+    assert not save_examples(
+        tmp_path, prepare(MODEL, IMAGES[:2], LABELS[:2]), IMAGES[:2] / 255 + 1e-3, np.ones(2, bool)
+    )
     assert [path.name for path in tmp_path.iterdir()] == ["mine.png"]
 
 

@@ -1,10 +1,14 @@
+import jax
 import numpy as np
 import pytest
 from PIL import Image
 
 import jaxattack as ja
 from jaxattack.cli.options import Inputs
+from jaxattack.core import inputs
 from jaxattack.driver import opening
+from jaxattack.driver.attacking import attack_subject
+from jaxattack.driver.scoring import ModelScorer
 from jaxsweep.errors import InputError
 
 
@@ -45,7 +49,22 @@ def test_a_black_box_is_asked_about_each_clean_image_once(monkeypatch):
     )
     monkeypatch.setattr(opening, "load_model", lambda source: box)
     subject = Inputs(model="mine:box", limit=5).open(batch_size=2)
-    again = subject.model(subject.images[1:])
     assert asked == [2, 2, 1]
-    np.testing.assert_array_equal(subject.model(subject.images[1:]), again)
-    assert asked == [2, 2, 1, 4]
+    result = attack_subject(
+        jax.random.key(0), subject.take(np.arange(1, 5)), ja.Square(queries=5), quantize=True
+    )
+    assert sum(asked) == 1 + result.queries.sum()
+
+
+def test_evaluate_validates_and_classifies_once(monkeypatch):
+    calls = []
+
+    def count(owner, name):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: calls.append(name) or function(*given))
+
+    model, data = ja.load_model("mnist-mlp"), ja.load_data("digits", limit=4)
+    count(inputs, "_channels_last")  # inside `as_images`, under whichever name that was imported
+    count(ModelScorer, "clean_logits")
+    ja.evaluate(jax.random.key(0), model, *data)
+    assert calls == ["_channels_last", "clean_logits"]

@@ -1,0 +1,102 @@
+"""A model and its images, checked and classified once, as every driver takes them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxattack.core.inputs import LEVELS, as_images, as_labels
+from jaxattack.core.model import BlackBox, Model
+from jaxattack.driver.scoring import Scorer, scorer_for
+from jaxsweep.devices import Devices
+from jaxsweep.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """What is attacked or certified. `prepare` makes one at the edge; nothing below checks it again."""
+
+    scorer: Scorer
+    images: np.ndarray  # float32 (N, H, W, C) in [0, 1]
+    labels: np.ndarray  # int32 (N,)
+    logits: np.ndarray  # (N, classes), of the clean images
+    class_names: Sequence[str] = ()
+    files: Sequence[str] | None = None  # where the images are photos
+    model_name: str | None = None
+    data_name: str | None = None
+
+    @property
+    def model(self) -> Model | BlackBox:
+        """The classifier, which by now knows whether its scores are probabilities."""
+        return self.scorer.model
+
+    @property
+    def predicted(self) -> np.ndarray:
+        return self.logits.argmax(1)
+
+    @property
+    def finite(self) -> np.ndarray:
+        return np.isfinite(self.logits).all(1)
+
+    @property
+    def correct(self) -> np.ndarray:
+        return self.finite & (self.predicted == self.labels)
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.correct.mean())
+
+    @property
+    def unstable(self) -> bool:
+        """Whether an image scores otherwise in another batch, as under dropout or batch statistics."""
+        return self.scorer.depends_on_batch(self.images, self.logits)
+
+    def take(self, rows: np.ndarray) -> "Subject":
+        """The images at the indices `rows`, which may repeat."""
+        arrays = {name: getattr(self, name)[rows] for name in ("images", "labels", "logits")}
+        return dataclasses.replace(self, **arrays, files=self.files and [self.files[row] for row in rows])
+
+    def quantized(self) -> "Subject":
+        """The nearest 8-bit images. Only those that rounding changes are classified again."""
+        images, logits = np.rint(self.images * LEVELS) / LEVELS, self.logits.copy()
+        if (rows := np.flatnonzero((images != self.images).any((1, 2, 3)))).size:
+            logits[rows] = self.scorer.logits(images, rows)
+        return dataclasses.replace(self, images=images, logits=logits)
+
+
+def prepare(
+    model: Model | BlackBox,
+    images: Any,
+    labels: Any,
+    batch_size: int | None = None,
+    devices: Devices = None,
+    *,
+    quantize: bool = False,
+    class_names: Sequence[str] | None = None,
+    **names: Any,
+) -> Subject:
+    """Check what a user passed, and classify the images: one query each.
+
+    Args:
+        images: (N, H, W, C), uint8 or floats in [0, 1].
+        labels: (N,) class indices.
+        batch_size: the most images in one call of the model.
+        devices: JAX devices to spread each batch over.
+        quantize: round the images to 8 bits first.
+        class_names: one for each class; by default the model's.
+        names: `files`, `model_name` and `data_name`, for reports.
+    """
+    require_model(model)
+    images = as_images(images, model.input_shape)
+    images = np.rint(images * LEVELS) / LEVELS if quantize else images
+    labels = as_labels(labels, len(images))  # before any query is paid for
+    scorer = scorer_for(model, images.shape[1:], batch_size, devices)
+    logits = scorer.clean_logits(images)
+    class_names = tuple(class_names or model.class_names or ())
+    return Subject(scorer, images, as_labels(labels, *logits.shape), logits, class_names, **names)
+
+
+def require_model(model: Any) -> None:
+    if not isinstance(model, Model | BlackBox):
+        raise InputError(f"model must be a Model or a BlackBox, not {type(model).__name__}: wrap it in one")
