@@ -15,7 +15,7 @@ from jaxsweep.files import StrPath, write_csv, write_json
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-TIGHTEST = 10
+TIGHTEST = 10  # tasks that the report shows unfolded
 TICKS = 4  # intervals on a Gantt chart's axis
 
 
@@ -23,6 +23,11 @@ def write_results(folder: StrPath, design: Design, solution: Solution | None = N
     """Write the files and return their paths. A design that breaks a rule replaces no allocation or table.
 
     No name is that of an input table, so the folder may be the one that holds the system.
+
+    Args:
+        folder: Gets `allocation.json`, the CSV tables and `report.html`.
+        design: As `check` gives it.
+        solution: As `solve` gives it, for the fronts in the report.
     """
     allocation = Path(folder) / ("allocation.json" if design.feasible else "least_violating.json")
     write_json(allocation, {"version": FORMAT_VERSION, **design.allocation})
@@ -36,9 +41,7 @@ def write_results(folder: StrPath, design: Design, solution: Solution | None = N
     for name, rows in tables.items():
         if rows and design.feasible:
             written.append(allocation.with_name(f"{name}.csv"))
-            cells = (
-                ["; ".join(cell) if isinstance(cell, list) else cell for cell in row.values()] for row in rows
-            )
+            cells = (["; ".join(x) if isinstance(x, list) else x for x in row.values()] for row in rows)
             write_csv(written[-1], list(rows[0]), cells)
     written.append(allocation.with_name("report.html"))
     _write_page(written[-1], design, solution)
@@ -46,7 +49,12 @@ def write_results(folder: StrPath, design: Design, solution: Solution | None = N
 
 
 def fronts_figure(solution: Solution, chosen: Mapping[str, int | None] | None = None) -> "Figure":
-    """The fronts side by side, with a ring around each `chosen` index. Needs one that isn't empty."""
+    """A matplotlib figure of the fronts side by side.
+
+    Args:
+        solution: As `solve` gives it, with at least one front that isn't empty.
+        chosen: By level, the index of a point to ring, as `choose` gives it.
+    """
     from jaxsweep.ui.pages import new_figure
 
     levels = [level for level in solution if level.front]
@@ -71,21 +79,10 @@ def _write_page(path: Path, design: Design, solution: Solution | None) -> None:
 
     levels = list(solution or ())
     chosen = {level.level: _position(level, design) for level in levels}
-    write_page(
-        path,
-        "jaxopt_ima",
-        "report.html",
-        title=design.system.name or "Allocation report",
-        design=design,
-        summary=summary,
-        levels=levels,
-        chosen=chosen,
-        fronts=solution
-        and any(level.front for level in levels)
-        and figure_uri(fronts_figure(solution, chosen)),
-        tightest=design.tightest(TIGHTEST),
-        charts=_charts(design),
-    )
+    drawn = solution and any(level.front for level in levels) and figure_uri(fronts_figure(solution, chosen))
+    context = {"design": design, "summary": summary, "levels": levels, "chosen": chosen, "fronts": drawn}
+    context |= {"tightest": design.tightest(TIGHTEST), "charts": _charts(design)}
+    write_page(path, "jaxopt_ima", "report.html", title=design.system.name or "Allocation report", **context)
 
 
 def _position(level: LevelSolution, design: Design) -> int | None:

@@ -25,7 +25,19 @@ NAME_LENGTH = 30  # of ARINC 653's NameType
 
 
 def configuration(design: Design, node: str, template: StrPath = "arinc653") -> str:
-    """The text that configures `node`. `template` is a bundled one's name, or the path of a Jinja file."""
+    """The text that configures one node. Raises InputError for a design that breaks a rule.
+
+    Args:
+        design: As `check` gives it, for a system that names its unit of time.
+        node: The node's name.
+        template: "arinc653", "a653rs-linux", or the path of a Jinja file.
+
+    >>> import jaxopt_ima as ima
+    >>> rows = {"partitions": [{"name": "p", "frame": 5}], "nodes": [{"name": "n", "frame": 20}]}
+    >>> design = ima.check(ima.System(**rows, units={"time": "ms"}), {"partitions": {"p": "n"}})
+    >>> 'MajorFrameSeconds="0.02"' in ima.configuration(design, "n")
+    True
+    """
     if not design.feasible:
         raise InputError(f"the allocation breaks a rule: {design.violations[0].message}")
     path = template_path(template)
@@ -46,9 +58,8 @@ def configuration(design: Design, node: str, template: StrPath = "arinc653") -> 
     except Exception as error:  # a template is the user's program, and may raise anything
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.lineno and frame.filename == "<template>"]
-        raise InputError(
-            f"{path}, line {getattr(error, 'lineno', None) or max(lines, default=1)}: {error}"
-        ) from None
+        line = getattr(error, "lineno", None) or max(lines, default=1)
+        raise InputError(f"{path}, line {line}: {error}") from None
 
 
 def template_path(template: StrPath) -> Path:
@@ -61,9 +72,7 @@ def template_path(template: StrPath) -> Path:
 
 def file_names(nodes: list[str], template: StrPath) -> dict[str, str]:
     """A distinct file name for each node. The extension is the template's, before any .jinja or .j2."""
-    suffixes = [
-        suffix for suffix in template_path(template).suffixes if suffix not in (".jinja", ".jinja2", ".j2")
-    ]
+    suffixes = [end for end in template_path(template).suffixes if end not in (".jinja", ".jinja2", ".j2")]
     names: dict[str, str] = {}
     for node in nodes:
         stem = re.sub(r"[^\w-]", "_", node)[:50]

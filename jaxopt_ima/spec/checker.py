@@ -1,4 +1,4 @@
-"""The judge of every allocation: exact arithmetic on the host, and nothing from the kernels."""
+"""One level's objectives (MSQ-MODE's Eq. 5, 6, 11, 12) and broken rules, in exact arithmetic on the host."""
 
 from __future__ import annotations
 
@@ -29,12 +29,10 @@ class Violation:
     severity: float = 1.0  # the excess as a share of its limit, to compare rules of different units
 
     def document(self) -> dict[str, Any]:
-        excess = None if self.excess is None else plain(self.excess)
-        return {
-            "rule": self.rule,
-            "items": list(self.items),
-            "in": self.bin,
-            "excess": excess,
+        """One of the `violations` in `check --json`."""
+        place = {"rule": self.rule, "items": list(self.items), "in": self.bin}
+        return place | {
+            "excess": None if self.excess is None else plain(self.excess),
             "message": self.message,
         }
 

@@ -18,7 +18,14 @@ Allocation = dict[str, dict[str, str]]  # for each level that the system has, ea
 
 @dataclasses.dataclass(frozen=True)
 class Design:
-    """What `check` found. Times and amounts are in the system's units."""
+    """What `check` found; true if every rule holds. Times and amounts are Fractions in the system's units.
+
+    Attributes:
+        allocation: For each level, each item's bin by name.
+        violations: Every broken rule.
+        finish, slack: By task, its response time and what is left to its deadline.
+        windows: By node, its major frame.
+    """
 
     system: System = dataclasses.field(repr=False)
     allocation: Allocation
@@ -107,11 +114,8 @@ class Design:
             row |= {"priority": priority.get(index), "wcet": _number(task.wcet)}
             row |= {"period": _number(task.period)} if level.periodic else {}
             row["response_time" if level.periodic else "finish_time"] = _number(self.finish[task.name])
-            row |= {
-                "deadline": _number(task.deadline or task.period),
-                "slack": _number(self.slack[task.name]),
-            }
-            rows.append(row)
+            row["deadline"] = _number(task.deadline or task.period)
+            rows.append(row | {"slack": _number(self.slack[task.name])})
         return rows
 
     def tightest(self, count: int) -> list[Row]:
@@ -130,10 +134,9 @@ class Design:
         for index, name in enumerate(level.bins):
             row: Row = {"partition": name, **self._node_of(name)} if kind == "tasks" else {"node": name}
             for label, resource, loads in resources[: 1 + level.has_memory]:
-                row[f"{label}_used"] = plain(loads[index] * resource.unit[index])
-                row["frame" if label == "time" else label] = plain(
-                    resource.size[index] * resource.unit[index]
-                )
+                unit = resource.unit[index]
+                row[f"{label}_used"] = plain(loads[index] * unit)
+                row["frame" if label == "time" else label] = plain(resource.size[index] * unit)
             row["utilization"] = float(result.utilizations[index])
             rows.append(row | {kind: [level.items[member] for member in result.members[index]]})
         return rows

@@ -1,4 +1,4 @@
-"""Seeded systems of any size. An allocation is drawn first and the limits are fitted to it, so one exists."""
+"""Seeded systems of any size, with a planted solution: the allocation is drawn, then limits fitted to it."""
 
 import math
 import random
@@ -9,6 +9,12 @@ from jaxopt_ima.spec.system import MAX_ROWS, System
 from jaxsweep.errors import InputError
 
 Row = dict[str, Any]
+
+# Enough of each rule to bind, and few enough to leave the search a choice.
+ROWS_PER_PAIR = {"separate": 4, "together": 12, "replicas": 20}
+LINKS_PER_PARTITION = 8  # on average, so that the graph of delays stays sparse at any size
+RESTRICTED_SHARE, OPEN_SHARE = 0.15, 0.4  # of the items that get `allowed`, and of the bins that it lists
+CAPPED_SHARE, CAP_PERCENT = 0.25, 80
 
 
 def generate(
@@ -23,8 +29,18 @@ def generate(
 ) -> System:
     """A feasible system in which about `slack` of each partition's and node's time and memory is spare.
 
-    It has deadlines, `separate` pairs and delays. `periodic` gives tasks harmonic periods; `rules` adds
-    `together`, `allowed`, `replicas` and `cap`. With no tasks, or no nodes, that level is left out.
+    It has deadlines, `separate` pairs and delays. Times are in ms and memory in KiB.
+
+    Args:
+        seed: The same seed and sizes give the same system.
+        tasks, partitions, nodes: How many of each. With no tasks, or no nodes, that level is left out.
+        slack: The spare share, at least 0 and below 1.
+        periodic: Gives the tasks harmonic periods.
+        rules: Adds `together`, `allowed`, `replicas` and `cap`.
+
+    >>> import jaxopt_ima as ima
+    >>> len(ima.generate(0, tasks=12, partitions=4, nodes=2).tasks)
+    12
     """
     return System.model_validate(planted(seed, tasks, partitions, nodes, slack, periodic, rules)[0])
 
@@ -54,27 +70,25 @@ def planted(
     system: Row = {"version": 1, "tasks": task_rows, "partitions": partition_rows, "nodes": node_rows}
     system["units"] = {"time": "ms", "memory": "KiB"}
     levels = [(task_rows, holders, partition_rows), (partition_rows[: len(hosts)], hosts, node_rows)]
-    system["separate"] = [
-        pair for rows, bins, _ in levels for pair in _pairs(draw, rows, bins, 4, apart=True)
+    system["separate"] = [pair for rows, bins, _ in levels for pair in _pairs(draw, rows, bins, "separate")]
+    links = [
+        (a, b)
+        for a in range(len(hosts))
+        for b in range(a)
+        if draw.random() < LINKS_PER_PARTITION / partitions
     ]
-    links = [(a, b) for a in range(len(hosts)) for b in range(a) if draw.random() < 8 / partitions]
     system["delays"] = [
         {"from": f"p{b + 1}", "to": f"p{a + 1}", "delay": draw.randint(5, 180)} for a, b in links
     ]
     if rules:
-        system["together"] = [
-            pair for rows, bins, _ in levels for pair in _pairs(draw, rows, bins, 12, apart=False)
-        ]
+        system["together"] = [p for rows, bins, _ in levels for p in _pairs(draw, rows, bins, "together")]
         ends = [hosts[holder] for holder in holders] if hosts else holders
-        system["replicas"] = _pairs(draw, task_rows, ends, 20, apart=True)
+        system["replicas"] = _pairs(draw, task_rows, ends, "replicas")
         for rows, bins, bin_rows in levels:
             for row, own in zip(rows, bins):
-                if draw.random() < 0.15:
-                    row["allowed"] = [
-                        other["name"]
-                        for index, other in enumerate(bin_rows)
-                        if index == own or draw.random() < 0.4
-                    ]
+                if draw.random() < RESTRICTED_SHARE:
+                    kept = [i for i in range(len(bin_rows)) if i == own or draw.random() < OPEN_SHARE]
+                    row["allowed"] = [bin_rows[index]["name"] for index in kept]
     allocation = {
         level: {row["name"]: bin_rows[bin_]["name"] for row, bin_ in zip(rows, bins)}
         for level, (rows, bins, bin_rows) in zip(("tasks", "partitions"), levels)
@@ -100,7 +114,7 @@ def _fill(
     for bin_, members in zip(bins, held):
         if not members:
             continue
-        percent = 80 if caps and draw.random() < 0.25 else 100
+        percent = CAP_PERCENT if caps and draw.random() < CAPPED_SHARE else 100
         for demand, capacity in ((time, "frame"), ("memory", "memory")):
             usable = round(sum(item[demand] for item in members) / (1 - slack))
             bin_[capacity] = -(-usable * 100 // percent)
@@ -114,9 +128,8 @@ def _give_deadlines(draw: random.Random, tasks: list[Row], holders: Sequence[int
     clocks = dict.fromkeys(holders, 0)
     for index in draw.sample(range(len(tasks)), len(tasks)):
         clocks[holders[index]] += tasks[index]["wcet"]
-        tasks[index]["deadline"] = math.ceil(
-            clocks[holders[index]] / (1 - slack) + draw.uniform(0, 100 * slack)
-        )
+        finish = clocks[holders[index]] / (1 - slack)
+        tasks[index]["deadline"] = math.ceil(finish + draw.uniform(0, 100 * slack))
 
 
 def _give_periods(
@@ -136,11 +149,9 @@ def _give_periods(
         task.update(wcet=task["wcet"] * multiple, period=period * multiple)
 
 
-def _pairs(
-    draw: random.Random, rows: Sequence[Row], bins: Sequence[int], every: int, apart: bool
-) -> list[list[str]]:
-    """About one pair for `every` rows, of names that lie `apart`, or that don't."""
-    wanted, found = -(-len(rows) // every), set[tuple[int, int]]()
+def _pairs(draw: random.Random, rows: Sequence[Row], bins: Sequence[int], rule: str) -> list[list[str]]:
+    """Pairs of names for which the allocation `bins` keeps `rule`."""
+    wanted, found, apart = -(-len(rows) // ROWS_PER_PAIR[rule]), set[tuple[int, int]](), rule != "together"
     for _ in range(wanted * 4 * (max(bins, default=0) + 1)):
         first, second = sorted(draw.choices(range(len(rows)), k=2))
         if first != second and (bins[first] != bins[second]) == apart:

@@ -1,4 +1,4 @@
-"""Exact response times of periodic tasks under fixed priorities, in a partition that gets Q in every P."""
+"""Fixed-priority response-time analysis (Joseph and Pandya), in a partition that gets Q in every P."""
 
 from collections.abc import Sequence
 

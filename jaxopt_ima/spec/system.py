@@ -36,9 +36,8 @@ def _bounded(number: Decimal) -> Decimal:
 
 
 def _hexadecimal(value: Any) -> Any:
-    return (
-        int(value, 16) if isinstance(value, str) and re.fullmatch(r"0[xX][\da-fA-F]{1,16}", value) else value
-    )
+    written_so = isinstance(value, str) and re.fullmatch(r"0[xX][\da-fA-F]{1,16}", value)
+    return int(value, 16) if written_so else value
 
 
 def _printable(name: str) -> str:
@@ -60,12 +59,7 @@ Group = Annotated[tuple[Name, ...], Field(min_length=2)]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        coerce_numbers_to_str=True,
-        defer_build=True,
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
 
 def _within_period(value: Decimal | None, info: ValidationInfo) -> Decimal | None:
@@ -142,7 +136,20 @@ class Inconsistent(ValueError):
 
 
 class System(Record):
-    """Tasks, partitions and nodes, with the rules that bind them."""
+    """Tasks, partitions and nodes, with the rules that bind them.
+
+    The fields are the keys of a system file, and rows may be given as dicts. Numbers become exact decimals,
+    in the `units` of time and memory. A fault raises pydantic's ValidationError, which is a ValueError.
+
+    >>> import jaxopt_ima as ima
+    >>> system = ima.System(partitions=[{"name": "p", "frame": 0.1}], nodes=[{"name": "n", "frame": 10}])
+    >>> system.partitions[0].frame
+    Decimal('0.1')
+    """
+
+    model_config = ConfigDict(
+        json_schema_extra={"description": "Tasks, partitions and nodes, with the rules that bind them."}
+    )
 
     version: Literal[1, "1"] = Field(1, description="Version of this format")
     name: Name | None = Field(None, description="A title for reports")
@@ -186,21 +193,16 @@ def _missing_fields(tables: Mapping[str, dict[int, Any]]) -> Iterator[Fault]:
     for table, field in [*all_or_none, ("partitions", "memory"), ("nodes", "memory")]:
         lacking = [index for index, row in tables[table].items() if field not in row]
         if len(lacking) < len(tables[table]):
-            yield from (
-                ((table, index, field), f"missing, though other {table} have one") for index in lacking
-            )
+            yield from (((table, row, field), f"missing, though other {table} have one") for row in lacking)
     if len({as_name(row.get("period")) for row in tasks.values()}) > MAX_PERIODS:
         yield ("tasks",), f"more than the limit of {MAX_PERIODS:,} different periods"
     if not periodic:
         lacking = [index for index, row in tasks.items() if "deadline" not in row]
         yield from ((("tasks", index, "deadline"), "missing") for index in lacking)
     elif not tables["nodes"]:
-        for index, row in tables["partitions"].items():
-            if "period" not in row:
-                yield (
-                    ("partitions", index, "period"),
-                    "missing; periodic tasks need it where no node is given",
-                )
+        text = "missing; periodic tasks need it where no node is given"
+        lacking = [index for index, row in tables["partitions"].items() if "period" not in row]
+        yield from ((("partitions", index, "period"), text) for index in lacking)
 
 
 def _wrong_references(
