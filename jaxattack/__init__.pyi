@@ -30,9 +30,9 @@ from .driver.certification import Certificate as Certificate
 from .driver.certification import certify as certify
 from .driver.certification import plan_for as plan_for
 from .driver.certification import score_bounds as score_bounds
-from .driver.evaluation import Evaluation as Evaluation
-from .driver.evaluation import evaluate as evaluate
 from .driver.results import AttackResult as AttackResult
 from .driver.sweeping import sweep as sweep
 from .models.loading import load_model as load_model
+from .reports.evaluation import Evaluation as Evaluation
+from .reports.evaluation import evaluate as evaluate
 from .training.trainer import train as train

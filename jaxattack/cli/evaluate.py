@@ -64,7 +64,7 @@ def command(
     import jax
 
     from jaxattack.core.norms import Norm
-    from jaxattack.driver.evaluation import evaluate_subject
+    from jaxattack.reports.evaluation import evaluate_subject
 
     evaluation = evaluate_subject(
         jax.random.key(seed),

@@ -62,11 +62,16 @@ def bracket(
 ) -> Bracket:
     """Certify each image, and search for its closest example with `steps` gradients of `MinimumNorm`.
 
-    `method` is one of `certify`'s, None for no bounds, or "auto": CROWN, with interval bounds for the hidden
-    layers where it would take over a second an image and two minutes in all, by a count of operations.
+    Args:
+        key, model, images, labels, batch_size, quantize, progress: as in `attack`.
+        norm: 1, 2 or `math.inf`.
+        method: one of `certify`'s, None for no bounds, or "auto": CROWN, with interval bounds for the hidden
+            layers where it would take over a second an image and two minutes in all, by an estimate.
+        queries: for each image and radius, where gradients lead nowhere and score-based attacks take over.
+        radii: sizes at which those attacks are tried, beside a ladder of their own.
 
-    Where gradients are missing or lead nowhere, attacks that see only scores take over, at ever smaller radii
-    and at each of `radii`, with `queries` for each try. What could not be done is listed in `missing`.
+    Returns:
+        A `Bracket`, with distances in pixel units. What could not be done is listed in its `missing`.
     """
     Norm.of(norm)
     subject = prepare(model, images, labels, batch_size)
@@ -152,8 +157,9 @@ def _enter(found: Bracket, rows: np.ndarray, result: AttackResult, images: np.nd
     if result.interruption is not None:
         raise result.interruption
     # From the image as given, which a search among 8-bit images has rounded.
-    changes = (result.adversarial.astype(np.float64) - images[rows]).reshape(len(rows), -1)
-    distance = np.where(result.success, np.linalg.norm(changes, found.norm, axis=1), np.inf)
+    distance = np.where(
+        result.success, Norm.of(found.norm).distances(images[rows], result.adversarial), np.inf
+    )
     if (inside := rows[distance < found.lower[rows]]).size:
         raise RuntimeError(
             f"image {inside[0]} has an example inside its certified radius: the bound is wrong"
@@ -170,7 +176,7 @@ def _ladder(
     norm: float, shape: tuple[int, ...], queries: int, radii: Sequence[float]
 ) -> Iterator[tuple[float, Attack]]:
     """Attacks that see only scores, the largest radius first. An image leaves the ladder where it stands."""
-    widest = 0.5 * math.prod(shape) ** (1 / norm)  # every entry moves by half its range
+    widest = 0.5 * Norm.of(norm).diagonal(math.prod(shape))  # every entry moves by half its range
     for radius in sorted({*(widest / 2**rung for rung in range(_RUNGS)), *radii}, reverse=True):
         if norm != 1:
             yield radius, Square(radius, norm, queries)

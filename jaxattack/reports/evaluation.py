@@ -1,111 +1,165 @@
-"""An evaluation as files: JSON, a CSV with a row an image, the examples as PNGs, and one HTML page."""
+"""A model's clean, certified and attacked accuracy, from each image's bracket."""
 
-from pathlib import Path
+import dataclasses
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from jax import Array
 
+from jaxattack.core.model import BlackBox, Model
 from jaxattack.core.norms import Norm
-from jaxattack.driver.evaluation import Evaluation
-from jaxattack.reports.examples import save_examples, to_eight_bits, to_png
-from jaxsweep.files import StrPath, write_csv, write_json
-from jaxsweep.ui.pages import figure_uri, new_figure, png_uri, write_page
+from jaxattack.driver.bracketing import Bracket, bracket_subject
+from jaxattack.driver.subject import Subject, prepare
+from jaxsweep.errors import InputError
+from jaxsweep.files import StrPath
 
-GALLERY = 12
-_CURVE_POINTS = 400
-_COLUMNS = "index file label label_name predicted correct status lower upper adversarial_class"
-_PNG_COLUMNS = "png png_class png_distance"
+FORMAT_VERSION = 1
+DEFAULT_EPSILONS = {
+    1: (1.0, 2.0, 5.0, 10.0, 20.0),
+    2: (0.1, 0.25, 0.5, 1.0, 2.0),
+    math.inf: (1 / 255, 2 / 255, 4 / 255, 8 / 255, 0.1),
+}
 
 
-def write_evaluation(folder: StrPath, evaluation: Evaluation) -> None:
-    folder, found, summary = Path(folder), evaluation.bracket, evaluation.summary()
-    write_json(folder / "evaluation.json", summary)
-    subject, pngs = evaluation.subject, _write_examples(folder / "examples", evaluation)
-    columns = zip(
-        range(len(subject.labels)),
-        subject.files or [""] * len(subject.labels),
-        subject.labels,
-        map(evaluation.class_name, subject.labels),
-        found.predicted,
-        found.correct,
-        found.status,
-        found.lower,
-        found.upper,
-        found.adversarial_class,
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """What `evaluate` found: certified and attacked accuracy at any ε, as shares of all the images.
+
+    The true robust accuracy lies between the two.
+    """
+
+    subject: Subject  # the model, images and labels
+    bracket: Bracket
+    epsilons: tuple[float, ...]
+
+    @property
+    def clean_accuracy(self) -> float:
+        """The share of the images that are classified rightly."""
+        return float(self.bracket.correct.mean())
+
+    def certified_accuracy(self, epsilon: float) -> float:
+        """The share that no change of size `epsilon` can misclassify."""
+        return float(self._certified(epsilon).mean())
+
+    def attacked_accuracy(self, epsilon: float) -> float:
+        """The share with no example found within `epsilon`. An image with no fair try needs a certificate."""
+        return float(self._standing(epsilon).mean())
+
+    def class_name(self, index: int) -> str:
+        names = self.subject.class_names
+        return names[index] if index < len(names) else str(index)
+
+    def summary(self) -> dict[str, Any]:
+        """The figures, for all images and by class, as `jaxattack evaluate --json` prints them."""
+        statuses, counts = np.unique(self.bracket.status, return_counts=True)
+        return {
+            "version": FORMAT_VERSION,
+            "model": self.subject.model.name,
+            "data": self.subject.data_name,
+            "norm": self.bracket.norm,
+            **self._figures(np.ones(len(self.subject.labels), bool)),
+            "bound_method": self.bracket.bound_method,
+            "statuses": dict(zip(statuses, counts.tolist())),
+            "missing": self.bracket.missing,
+            "classes": [
+                {
+                    "label": label,
+                    "name": self.class_name(label),
+                    **self._figures(self.subject.labels == label),
+                }
+                for label in np.unique(self.subject.labels).tolist()
+            ],
+        }
+
+    def save(self, folder: StrPath) -> None:
+        """Write evaluation.json, images.csv, report.html and examples/*.png."""
+        from jaxattack.reports.evaluation_files import write_evaluation  # matplotlib is slow to import
+
+        write_evaluation(folder, self)
+
+    def _certified(self, epsilon: float) -> np.ndarray:
+        return self.bracket.correct & (self.bracket.lower >= epsilon)
+
+    def _standing(self, epsilon: float) -> np.ndarray:
+        # An example that was placed at `epsilon` exactly may measure a rounding error more.
+        return (self.bracket.upper > epsilon * (1 + 1e-5)) | self._certified(epsilon)
+
+    def _figures(self, chosen: np.ndarray) -> dict[str, Any]:
+        found = self.bracket
+        return {
+            "images": int(chosen.sum()),
+            "clean_accuracy": float(found.correct[chosen].mean()),
+            "robustness": [
+                {
+                    "epsilon": epsilon,
+                    "certified_accuracy": float(self._certified(epsilon)[chosen].mean()),
+                    "attacked_accuracy": float(self._standing(epsilon)[chosen].mean()),
+                }
+                for epsilon in self.epsilons
+            ],
+            "median_bracket": {
+                "lower": _median(found.lower[chosen & found.correct]),
+                "upper": _median(found.upper[chosen & found.correct]),
+            },
+        }
+
+
+def _median(distances: np.ndarray) -> float:
+    known = distances[~np.isnan(distances)]
+    return float(np.median(known)) if known.size else math.nan
+
+
+def evaluate(
+    key: Array,
+    model: Model | BlackBox,
+    images: Any,
+    labels: Any,
+    norm: float = 2,
+    epsilons: Sequence[float] | None = None,
+    *,
+    class_names: Sequence[str] | None = None,
+    data_name: str | None = None,
+    files: Sequence[str] | None = None,
+    batch_size: int | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Measure a model's clean, certified and attacked accuracy.
+
+    Args:
+        key: seeds the attacks.
+        model: a `Model` or a `BlackBox`.
+        images: (N, H, W, C), uint8 or floats in [0, 1].
+        labels: (N,) class indices.
+        norm: 1, 2 or `math.inf`.
+        epsilons: the sizes of change to report at, with pixels in [0, 1]; by default five usual ones.
+        class_names, data_name, files: for the report. `files` says where each image came from.
+        batch_size: the most images in one call of the model.
+        options: those of `bracket`.
+
+    Returns:
+        An `Evaluation`.
+
+    >>> import jax, jaxattack as ja
+    >>> model, (images, labels) = ja.load_model("mnist-mlp"), ja.load_data("digits", limit=4)
+    >>> evaluation = ja.evaluate(jax.random.key(0), model, images, labels, epsilons=[5.0], method=None)
+    >>> evaluation.clean_accuracy, evaluation.attacked_accuracy(5.0)
+    (1.0, 0.0)
+    """
+    Norm.of(norm)
+    subject = prepare(
+        model, images, labels, batch_size, class_names=class_names, files=files, data_name=data_name
     )
-    rows = ([*row, *pngs.get(row[0], ("", "", ""))] for row in columns)
-    write_csv(folder / "images.csv", f"{_COLUMNS} {_PNG_COLUMNS}".split(), rows)
-    write_page(
-        folder / "report.html",
-        "jaxattack",
-        "evaluation.html",
-        title=f"Robustness of {summary['model'] or 'the model'}",
-        summary=summary,
-        norm=Norm.of(found.norm).name,
-        curves=figure_uri(curves(evaluation)),
-        gallery=_gallery(evaluation),
-        saved=len(pngs),
-    )
+    return evaluate_subject(key, subject, norm, epsilons, **options)
 
 
-def _write_examples(folder: Path, evaluation: Evaluation) -> dict[int, tuple[str, int, float]]:
-    """Each saved example's path, class and distance. Rounding comes last, so it changes no figure."""
-    found, subject, images = evaluation.bracket, evaluation.subject, evaluation.subject.images
-    rounded, kept = found.adversarial.copy(), found.success
-    if (rows := np.flatnonzero(kept)).size:
-        rounded[rows], kept[rows] = to_eight_bits(subject.take(rows), rounded[rows])
-    distances = np.linalg.norm((rounded - images).reshape(len(images), -1), found.norm, axis=1)
-    saved = save_examples(folder, subject, rounded, kept)
-    return {
-        row: (f"{folder.name}/{name}", taken_for, distances[row]) for row, (name, taken_for) in saved.items()
-    }
-
-
-def curves(evaluation: Evaluation) -> Figure:
-    """Certified and attacked accuracy against ε, with the undecided band between them."""
-    found = evaluation.bracket
-    widest = max([*evaluation.epsilons, 1e-6])
-    if found.success.any():
-        most = float(np.quantile(found.upper[found.success], 0.98))
-        widest = max([most, *(epsilon for epsilon in evaluation.epsilons if epsilon < 2 * most)])
-    radii = np.linspace(0, 1.03 * widest, _CURVE_POINTS)
-    certified = [evaluation.certified_accuracy(radius) for radius in radii]
-    attacked = [evaluation.attacked_accuracy(radius) for radius in radii]
-
-    figure = new_figure(7.5, 3.8)
-    axes = figure.subplots()
-    axes.plot(radii, attacked, color="#c2452d", label="attacked: no example found")
-    axes.fill_between(radii, certified, attacked, color="#e9dcae", label="undecided")
-    axes.plot(radii, certified, color="#1f6fb2", label="certified: none exists")
-    for epsilon in evaluation.epsilons:
-        axes.axvline(epsilon, color="#9aa3af", linewidth=0.6, linestyle=":")
-    axes.set(xlim=(0, radii[-1]), ylim=(0, 1.02), ylabel="accuracy")
-    axes.set_xlabel(f"ε: size of the change in {Norm.of(found.norm).name}, with pixels in [0, 1]")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(loc="upper right", frameon=False)
-    return figure
-
-
-def _gallery(evaluation: Evaluation) -> list[dict[str, Any]]:
-    """The images with the closest examples, the weakest first."""
-    subject, found, entries = evaluation.subject, evaluation.bracket, []
-    broken = np.flatnonzero(found.success)
-    shown = slice(3 if subject.images.shape[-1] >= 3 else 1)  # as colour or grey, with no transparency
-    for row in broken[np.argsort(found.upper[broken], kind="stable")[:GALLERY]]:
-        image, example = subject.images[row], found.adversarial[row]
-        gain = 0.5 / np.abs(example - image).max()
-        pictures = {"clean": image, "change": 0.5 + gain * (example - image), "example": example}
-        entries.append(
-            {
-                "name": subject.files[row] if subject.files else f"Image {row}",
-                "label": evaluation.class_name(subject.labels[row]),
-                "taken_for": evaluation.class_name(found.adversarial_class[row]),
-                "lower": found.lower[row],
-                "upper": found.upper[row],
-                "gain": gain,
-                **{name: png_uri(to_png(picture[..., shown])) for name, picture in pictures.items()},
-            }
-        )
-    return entries
+def evaluate_subject(
+    key: Array, subject: Subject, norm: float, epsilons: Sequence[float] | None, **options: Any
+) -> Evaluation:
+    """`evaluate`, on inputs that are prepared already."""
+    chosen = np.unique(np.asarray(DEFAULT_EPSILONS.get(norm, ()) if epsilons is None else epsilons, float))
+    if not (np.isfinite(chosen) & (chosen >= 0)).all():
+        raise InputError(f"epsilons must be finite and at least 0, not {epsilons!r}")
+    found = bracket_subject(key, subject, norm, radii=chosen.tolist(), **options)
+    return Evaluation(subject, found, tuple(chosen.tolist()))
