@@ -129,7 +129,7 @@ def attack_one(
 
     >>> import jax, jaxattack as ja
     >>> model, (images, labels) = ja.load_model("mnist-mlp"), ja.load_data("digits", limit=1)
-    >>> bool(jax.jit(ja.attack_one)(jax.random.key(0), model, images[0], labels[0], ja.FGSM(0.5)).success)
+    >>> bool(jax.jit(ja.attack_one)(jax.random.key(0), model, images[0], labels[0], ja.PGD(5.0)).success)
     True
     """
     chex.assert_rank(image, 3, custom_message="attack_one takes one image (H, W, C); batch it with vmap")

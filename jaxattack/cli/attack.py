@@ -2,7 +2,6 @@
 
 import dataclasses
 import sys
-import warnings
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -70,12 +69,8 @@ def command(
     if out is not None and out.exists() and not out.is_dir():
         raise InputError(f"--out must be a folder, but {out} is a file")
     options = {"epsilon": epsilon, "radius": radius, "tau": tau, "ssim": ssim, "queries": queries}
-    options |= {
-        "norm": norm and norm.lower().removeprefix("l"),
-        "patch": patch,
-        "pixels": pixels,
-        "steps": steps,
-    }
+    options |= {"patch": patch, "pixels": pixels, "steps": steps}
+    options["norm"] = norm and norm.lower().removeprefix("l")
     parameters = _parameters(options, parse_settings(settings))
     subject = inputs.open(batch_size=batch_size)
     method = ATTACKS.build(name, parameters)
@@ -92,21 +87,10 @@ def command(
 
     from jaxattack.driver.attacking import attack_subject
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "stopped by")  # said below, after the finished images' figures
-        result = attack_subject(jax.random.key(seed), subject, method, wanted, quantize, progress=True)
-    summary: dict[str, Any] = {
-        "version": FORMAT_VERSION,
-        "model": subject.model_name,
-        "data": subject.data_name,
-    }
-    summary |= {
-        "attack": name,
-        "seed": seed,
-        "target": wanted,
-        **clean,
-        **_findings(subject, indices, method, result),
-    }
+    result = attack_subject(jax.random.key(seed), subject, method, wanted, quantize, progress=True)
+    summary: dict[str, Any] = {"version": FORMAT_VERSION, "model": subject.model_name}
+    summary |= {"data": subject.data_name, "attack": name, "seed": seed, "target": wanted, **clean}
+    summary |= _findings(subject, indices, method, result)
     if json:
         print(to_json(summary))
     else:
@@ -180,11 +164,8 @@ def _show(summary: dict[str, Any]) -> None:
     if summary["curve"] is not None:
         print_table("Success against queries", ["queries", "success", ""], _bars(**summary["curve"]))
     if summary["map"] is not None:
-        print(
-            f"Where the changes fell ({SHADES[0]} none, {SHADES[-1]} most)",
-            *_shaded(summary["map"]),
-            sep="\n",
-        )
+        print(f"Where the changes fell ({SHADES[0]} none, {SHADES[-1]} most)")
+        print(*_shaded(summary["map"]), sep="\n")
 
 
 def _bars(queries: Any, success_rate: Any) -> list[tuple[int, str, str]]:

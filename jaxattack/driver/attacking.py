@@ -15,7 +15,6 @@ from jaxattack.driver.certification import certify_subject
 from jaxattack.driver.pool import Finished, Pool
 from jaxattack.driver.recheck import margins_of, recheck, unattacked
 from jaxattack.driver.results import AttackResult
-from jaxattack.driver.scoring import Scorer
 from jaxattack.driver.subject import Subject, prepare
 from jaxsweep.devices import Devices
 from jaxsweep.errors import InputError
@@ -59,12 +58,16 @@ def attack(
 
     >>> import jax, jaxattack as ja
     >>> model, (images, labels) = ja.load_model("mnist-mlp"), ja.load_data("digits", limit=4)
-    >>> ja.attack(jax.random.key(0), model, images, labels, ja.FGSM(0.5)).success_rate
+    >>> ja.attack(jax.random.key(0), model, images, labels, ja.PGD(5.0)).success_rate
     1.0
     """
     require_fit(model, method)
     subject = prepare(model, images, labels, batch_size, devices, quantize=quantize)
-    return attack_subject(key, subject, method, targets, quantize, progress, floors, first_index)
+    result = attack_subject(key, subject, method, targets, quantize, progress, floors, first_index)
+    if result.interruption is not None:
+        left = np.count_nonzero(result.status == "interrupted")
+        warnings.warn(f"stopped by {result.interruption!r}: {left} images are unfinished", stacklevel=2)
+    return result
 
 
 def attack_subject(
@@ -77,7 +80,7 @@ def attack_subject(
     floors: Any = None,
     first_index: int = 0,
 ) -> AttackResult:
-    """`attack`, on inputs that are prepared already."""
+    """`attack`, on inputs that are prepared already. An interruption is only recorded, in the result."""
     require_fit(subject.model, method)
     subject = subject.quantized() if quantize else subject
     scorer, labels, logits = subject.scorer, subject.labels, subject.logits
@@ -95,35 +98,23 @@ def attack_subject(
 
     pool = Pool(key, scorer, goals, method, np.flatnonzero(result.correct), first_index, result.queries)
     unchecked: list[Finished] = []
+    name, count = type(method).__name__, result.correct.sum()
+    # A black box may fail at any call, so nothing that it has finished is left waiting.
+    enough = 1 if isinstance(scorer.model, BlackBox) else scorer.batch_size
     try:
-        with progress_bar(
-            type(method).__name__, result.correct.sum(), unit="images", show=progress
-        ) as advance:
+        with progress_bar(name, count, unit="images", show=progress) as advance:
             for finished in pool.run():
                 unchecked.append(finished)
                 advance(len(finished.rows))
-                # A black box may fail at any call, so nothing that it has finished is left waiting.
-                waiting = sum(len(each.rows) for each in unchecked)
-                if isinstance(scorer.model, BlackBox) or waiting >= scorer.batch_size:
-                    _recheck_all(result, unchecked, scorer, goals, method)
+                if sum(len(each.rows) for each in unchecked) >= enough:
+                    recheck(result, unchecked, scorer, goals, method)
     except BaseException as error:
         if not isinstance(error, KeyboardInterrupt) and error is not scorer.failure:
             raise
         result = dataclasses.replace(result, interruption=error)
-    _recheck_all(result, unchecked, scorer, goals, method)
-    if result.interruption is not None:
-        left = np.count_nonzero(result.status == "interrupted")
-        warnings.warn(f"stopped by {result.interruption!r}: {left} images are unfinished", stacklevel=2)
-    return result
-
-
-def _recheck_all(
-    result: AttackResult, unchecked: list[Finished], scorer: Scorer, goals: Goal, method: Attack
-) -> None:
     if unchecked:
-        finished = jax.tree.map(lambda *parts: np.concatenate(parts), *unchecked)
-        unchecked.clear()
-        recheck(result, finished, scorer, goals, method)
+        recheck(result, unchecked, scorer, goals, method)
+    return result
 
 
 def require_fit(model: Any, method: Any) -> None:

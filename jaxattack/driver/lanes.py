@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from jaxattack.attacks import loop
@@ -64,8 +65,9 @@ def _each_lane(function: Any, lanes: Any, common: Any, devices: Devices) -> Any:
 def advance(states: Any, goals: Goal, model: Model, method: Attack, steps: int, devices: Devices) -> Any:
     def lane(state: Any, goal: Goal, model: Model, method: Attack) -> tuple[Any, Array]:
         def step(_: int, state: Any) -> Any:
-            ended, moved = loop.finished(state, method), loop.advance(state, model, goal, method)
-            return jax.tree.map(lambda old, new: jnp.where(ended, old, new), state, moved)
+            return optax.tree.where(
+                loop.finished(state, method), state, loop.advance(state, model, goal, method)
+            )
 
         state = step(0, state) if steps == 1 else jax.lax.fori_loop(0, steps, step, state)
         return state, loop.finished(state, method)

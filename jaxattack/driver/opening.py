@@ -93,9 +93,7 @@ def _stop_near_chance(subject: "Subject", is_onnx: bool) -> None:
     elif is_onnx:
         cause = "check the preprocessing (--input-range, --mean, --deviation) and the labels (--classes)"
     else:
-        cause = (
-            "check that the labels (--classes) and the images are of the kind that the model was trained on"
-        )
+        cause = "check that the labels (--classes) and images are of the kind that the model was trained on"
     raise InputError(
         f"clean accuracy is {subject.accuracy:.1%} on {count:,} images, near chance ({chance:.1%}): {cause}. "
         "--allow-chance goes on anyway"

@@ -1,5 +1,6 @@
 """Continuous batching, as in Orca (Yu et al., 2022): a lane attacks one image, then takes the next."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -29,30 +30,26 @@ class Finished(NamedTuple):
     margins: np.ndarray  # as the search saw them, or NaN
 
 
+@dataclasses.dataclass
 class Pool:
     """Attacks the rows `waiting` of `goals`, a Goal of NumPy arrays. Row i draws from key `first + i`.
 
     It adds each image that the model scores to that row's entry in `queries`.
     """
 
-    def __init__(
-        self,
-        key: Array,
-        scorer: Scorer,
-        goals: Goal,
-        method: Attack,
-        waiting: np.ndarray,
-        first: int,
-        queries: np.ndarray,
-    ) -> None:
-        self.key, self.scorer, self.goals, self.waiting, self.first = key, scorer, goals, waiting, first
-        self.method = jax.device_put(method)
-        self.devices = scorer.devices
+    key: Array
+    scorer: Scorer
+    goals: Goal
+    method: Attack
+    waiting: np.ndarray
+    first: int
+    queries: np.ndarray
+
+    def __post_init__(self) -> None:
+        scorer, goals = self.scorer, self.goals
+        self.method, self.devices = jax.device_put(self.method), scorer.devices
         self.model: Any = scorer.model if isinstance(scorer, ModelScorer) else None
-        self.queries = queries
-        self.light = (
-            isinstance(scorer, ModelScorer) and scorer.activations <= LIGHT_MODEL * goals.image[0].size
-        )
+        self.light = scorer.activations <= LIGHT_MODEL * goals.image[0].size
         size = self._size()
         self.rows = np.full(size, IDLE)
         self.group = math.ceil(size / REFILL_GROUPS) if size < len(goals.image) else size
@@ -92,9 +89,7 @@ class Pool:
 
     def _shrink(self) -> None:
         """Drop idle lanes once no image waits. Each new size compiles, so only where idle lanes cost."""
-        if len(self.waiting) or not isinstance(self.scorer, ModelScorer):
-            return
-        if isinstance(self.method, ScoreAttack) and not self.light:
+        if len(self.waiting) or (isinstance(self.method, ScoreAttack) and not self.light):
             return
         size, live = len(self.rows), np.count_nonzero(self.rows != IDLE)
         while live <= (smaller := round_up(math.ceil(size / 2), SMALLEST_BATCH)) < size:

@@ -27,22 +27,19 @@ def unattacked(subject: Subject, floor: np.ndarray) -> AttackResult:
     count = len(floor)
     status = np.full(count, "interrupted", f"U{max(map(len, STATUSES))}")
     status[~subject.correct], status[~subject.finite] = "misclassified", "bad_scores"
-    return AttackResult(
-        adversarial=np.array(subject.images),
-        status=status,
-        queries=np.ones(count, np.int64),
-        correct=subject.correct,
-        predicted=subject.predicted,
-        l0=np.zeros(count, np.int64),
-        **{norm.column: np.zeros(count) for norm in (L1, L2, LINF)},
-        ssim=np.ones(count),
-        floor=floor,
-    )
+    images, queries, l0 = np.array(subject.images), np.ones(count, np.int64), np.zeros(count, np.int64)
+    sizes: dict[str, Any] = {norm.column: np.zeros(count) for norm in (L1, L2, LINF)} | {
+        "ssim": np.ones(count)
+    }
+    return AttackResult(images, status, queries, subject.correct, subject.predicted, l0, **sizes, floor=floor)
 
 
-def recheck(result: AttackResult, finished: Finished, scorer: Scorer, goals: Goal, method: Attack) -> None:
-    """Measure the examples against the attack's limits, score it again, and enter it in `result`."""
-    rows, found = finished.rows, finished.found
+def recheck(
+    result: AttackResult, unchecked: list[Finished], scorer: Scorer, goals: Goal, method: Attack
+) -> None:
+    """Measure the examples against the attack's limits, score them again, and move them to `result`."""
+    rows, found, searched = jax.tree.map(lambda *parts: np.concatenate(parts), *unchecked)
+    unchecked.clear()
     goals = jax.tree.map(lambda leaf: leaf[rows], goals)
     images, clean = np.array(found.image, np.float32), np.asarray(goals.image)
     valid = ((images >= 0) & (images <= 1)).all((1, 2, 3))
@@ -62,10 +59,7 @@ def recheck(result: AttackResult, finished: Finished, scorer: Scorer, goals: Goa
     status = np.where(valid, "not_found", "rejected").astype(result.status.dtype)
     if (scored := np.flatnonzero(valid & (found.queries > 0))).size:
         logits = scorer.logits(images, scored, count_in(result.queries, rows))
-        margins, searched = (
-            margins_of(logits, goals.label[scored], goals.target[scored]),
-            finished.margins[scored],
-        )
+        margins, searched = margins_of(logits, goals.label[scored], goals.target[scored]), searched[scored]
         causes = {
             "bad_scores": np.isnan(margins),
             "unstable_model": np.isfinite(searched) & disagree(margins, searched),

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ LARGEST_CPU_BATCH = 512  # beyond it a matrix product gains nothing
 LARGEST_BATCH = 16384  # on each accelerator
 BLACK_BOX_FLOATS = 2**21  # in a default batch: 256 small images, or 13 of 224 pixels
 
-Sent = Callable[[np.ndarray], None]
+Sent = Callable[[np.ndarray], Any]
 
 
 def count_in(queries: np.ndarray, owners: np.ndarray) -> Sent:
@@ -28,15 +29,12 @@ def count_in(queries: np.ndarray, owners: np.ndarray) -> Sent:
     return lambda rows: np.add.at(queries, owners[rows], 1)
 
 
-def _uncounted(rows: np.ndarray) -> None:
-    pass
-
-
 class Scorer(abc.ABC):
     """The driver's one way to a model."""
 
     batch_size: int
     model: Model | BlackBox
+    activations: float = np.inf  # the numbers that scoring one image computes
     devices: Devices = None
     failure: Exception | None = None  # what a black box raised
 
@@ -45,7 +43,7 @@ class Scorer(abc.ABC):
         """The first pass, which also tells whether the scores are probabilities."""
 
     @abc.abstractmethod
-    def logits(self, images: np.ndarray | Array, rows: np.ndarray, sent: Sent = _uncounted) -> np.ndarray:
+    def logits(self, images: np.ndarray | Array, rows: np.ndarray, sent: Sent = len) -> np.ndarray:
         """Logits (len(rows), classes) of `images[rows]`. `sent` hears of each batch as it goes out."""
 
     def depends_on_batch(self, images: np.ndarray, logits: np.ndarray) -> bool:
@@ -83,10 +81,10 @@ class BlackBoxScorer(Scorer):
             self.model = dataclasses.replace(self.model, probabilities=look_like_probabilities(scores))
         return self._logits(scores)
 
-    def logits(self, images: np.ndarray | Array, rows: np.ndarray, sent: Sent = _uncounted) -> np.ndarray:
+    def logits(self, images: np.ndarray | Array, rows: np.ndarray, sent: Sent = len) -> np.ndarray:
         return self._logits(self._scores(np.asarray(images), rows, sent))
 
-    def _scores(self, images: np.ndarray, rows: np.ndarray, sent: Sent = _uncounted) -> np.ndarray:
+    def _scores(self, images: np.ndarray, rows: np.ndarray, sent: Sent = len) -> np.ndarray:
         def score(batch: np.ndarray) -> np.ndarray:
             sent(batch)
             try:
@@ -121,7 +119,9 @@ class ModelScorer(Scorer):
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             raise InputError(f"the model can't be traced on images of shape {shape}: {cause}") from error
         largest = LARGEST_CPU_BATCH if jax.default_backend() == "cpu" else LARGEST_BATCH
-        fitting = min(working_bytes(devices) // (4 * max(self.activations, 1)), largest * len(devices or [0]))
+        fitting = min(
+            working_bytes(devices) // int(4 * max(self.activations, 1)), largest * len(devices or [0])
+        )
         self.batch_size = batch_size or 2 ** max(fitting.bit_length() - 1, 1)
 
     def clean_logits(self, images: np.ndarray) -> np.ndarray:
@@ -131,7 +131,7 @@ class ModelScorer(Scorer):
             return to_logits(logits, True)
         return logits
 
-    def logits(self, images: np.ndarray | Array, rows: np.ndarray, sent: Sent = _uncounted) -> np.ndarray:
+    def logits(self, images: np.ndarray | Array, rows: np.ndarray, sent: Sent = len) -> np.ndarray:
         def score(batch: np.ndarray) -> Array:
             sent(batch)
             padded = np.resize(batch, self._padded_size(len(batch)))

@@ -1,7 +1,6 @@
 """Many attacks on the same images: a grid over models, attacks, parameters and seeds."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,10 +12,10 @@ from jaxattack.attacks import ATTACKS
 from jaxattack.attacks.base import Attack
 from jaxattack.core.inputs import as_images, as_labels
 from jaxattack.core.model import BlackBox, Model
-from jaxattack.driver.attacking import as_targets, attack, require_fit
+from jaxattack.driver.attacking import as_targets, attack_subject, require_fit
 from jaxattack.driver.results import COLUMNS, AttackResult
 from jaxattack.driver.scoring import scorer_for
-from jaxattack.driver.subject import require_model
+from jaxattack.driver.subject import prepare, require_model
 from jaxsweep.devices import replicate
 from jaxsweep.files import StrPath
 from jaxsweep.runs import runner
@@ -74,20 +73,9 @@ def sweep(
     devices = tuple(jax.local_devices())
 
     def attack_on(model: Model | BlackBox, method: Attack, seed: int, own: slice) -> AttackResult:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "stopped by")  # the cause is raised instead
-            result = attack(
-                jax.random.fold_in(key, seed),
-                model,
-                images[own],
-                labels[own],
-                method,
-                targets=None if targets is None else targets[own],
-                batch_size=batch_size,
-                quantize=quantize,
-                first_index=own.start,
-                devices=devices,
-            )
+        subject = prepare(model, images[own], labels[own], batch_size, devices, quantize=quantize)
+        wanted, seed_key = None if targets is None else targets[own], jax.random.fold_in(key, seed)
+        result = attack_subject(seed_key, subject, method, wanted, quantize, first_index=own.start)
         if result.interruption is not None:
             raise result.interruption
         return result
@@ -109,16 +97,8 @@ def sweep(
     arguments["targets"] = None if targets is None else digest(targets)
     measures = [Measure("correct"), Measure("success", among="correct")]
     measures += [Measure(column, among="success") for column in ("queries", "l2", "linf")]
-    job = Job(
-        "jaxattack",
-        arguments,
-        blocks,
-        ("model",),
-        list(map(_column, vary or ())),
-        measures,
-        NOTE,
-        repeats=seeds,
-    )
+    varied = list(map(_column, vary or ()))
+    job = Job("jaxattack", arguments, blocks, ("model",), varied, measures, NOTE, repeats=seeds)
     return runner.run(job, out, chunk_size, progress)
 
 

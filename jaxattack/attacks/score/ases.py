@@ -89,10 +89,8 @@ class ASES(PatchAttack):
             jnp.zeros(count, jnp.int32),
             jnp.full(count, 1 / count, jnp.float32),
         )
-        paths, shares = (
-            jnp.zeros((count, self.memory, size), jnp.float32),
-            jnp.zeros(self.memory, jnp.float32),
-        )
+        paths = jnp.zeros((count, self.memory, size), jnp.float32)
+        shares = jnp.zeros(self.memory, jnp.float32)
         strategy = Strategy(zeros, zeros, zeros + 1, paths, shares, jnp.float32(self.step_size), zeros)
         cells, changes = jnp.zeros(population, jnp.int32), jnp.zeros((population, size), jnp.float32)
         return State(key, jnp.int32(0), bandit, strategy, cells, changes, changes)

@@ -52,8 +52,4 @@ class RandomPatch(PatchAttack, RandomSearch):
         block = self.block(goal)
         key, draws = uniforms(key, 3 + math.prod(block))
         positions = jnp.array([size - side + 1 for size, side in zip(goal.image.shape[:2], block)])
-        return (
-            key,
-            draws[0],
-            Patch(to_index(draws[1:3], positions)[None], unit(to_normal(draws[None, 3:]))),
-        )
+        return key, draws[0], Patch(to_index(draws[1:3], positions)[None], unit(to_normal(draws[None, 3:])))
