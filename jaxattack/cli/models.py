@@ -26,17 +26,11 @@ def command(
     if json:
         print(to_json({"models": [{"name": name, **card.model_dump()} for name, card in cards.items()]}))
         return
-    rows = [
-        (
-            name,
-            card.architecture,
-            " x ".join(map(str, card.input_shape)),
-            card.classes,
-            card.data,
-            "" if card.accuracy is None else f"{card.accuracy:.2%}",
-        )
-        for name, card in cards.items()
-    ]
+    rows = []
+    for name, card in cards.items():
+        shape = " x ".join(map(str, card.input_shape))
+        accuracy = "" if card.accuracy is None else f"{card.accuracy:.2%}"
+        rows.append((name, card.architecture, shape, card.classes, card.data, accuracy))
     print_table("Models", ("name", "architecture", "input", "classes", "data", "test accuracy"), rows)
     for name, card in cards.items():
         if card.notes:

@@ -92,7 +92,5 @@ def command(
     if json:
         print(to_json({"model": str(out), **card.model_dump()}))
     else:
-        score = (
-            "" if card.accuracy is None else f": {card.accuracy:.2%} of {card.test_images:,} unseen images"
-        )
+        score = f": {card.accuracy:.2%} of {card.test_images:,} unseen images" if card.test_images else ""
         print(f"{out} holds {architecture}{score}")

@@ -37,9 +37,8 @@ def convolve(images: Array, kernel: Array) -> Array:
     data = (to_data @ tiles.reshape(36, -1)).reshape(36, -1, channels)
     weights = (to_kernel @ kernel.reshape(9, -1)).reshape(36, channels, -1)
     output = (to_output @ (data @ weights).reshape(36, -1)).reshape(TILE, TILE, count, down, across, -1)
-    return output.transpose(2, 3, 0, 4, 1, 5).reshape(count, down * TILE, across * TILE, -1)[
-        :, :height, :width
-    ]
+    whole = output.transpose(2, 3, 0, 4, 1, 5).reshape(count, down * TILE, across * TILE, -1)
+    return whole[:, :height, :width]
 
 
 def _transforms() -> tuple[np.ndarray, np.ndarray, np.ndarray]:

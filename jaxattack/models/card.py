@@ -89,9 +89,7 @@ class Card(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
 def read_card(folder: Path) -> Card:
     path = folder / CARD_FILE
     if not path.is_file():
-        raise InputError(
-            f"{folder} holds no {CARD_FILE}, so it is not a model that `jaxattack train` finished"
-        )
+        raise InputError(f"{folder} holds no {CARD_FILE}, so it is no model that `jaxattack train` finished")
     try:
         return Card.model_validate_json(path.read_text("utf-8-sig", errors="replace"))
     except pydantic.ValidationError as error:

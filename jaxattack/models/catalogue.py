@@ -58,9 +58,7 @@ def _imagenet_folder() -> Path:
             download = hf_hub_download(IMAGENET_REPOSITORY, "model.safetensors")
         except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
             reason = str(error).partition("\n")[0]
-            raise InputError(
-                f"could not download {IMAGENET_REPOSITORY} from Hugging Face: {reason}"
-            ) from None
+            raise InputError(f"can't download {IMAGENET_REPOSITORY} from Hugging Face: {reason}") from None
         write_arrays(folder / WEIGHTS_FILE, convert_timm_vgg16(read_arrays(Path(download))[0]))
         write_json(folder / CARD_FILE, IMAGENET_CARD.model_dump())
     return folder

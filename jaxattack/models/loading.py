@@ -63,10 +63,8 @@ def kind_of(source: str) -> Kind:
     if path.is_file() and path.suffix.lower() == ".onnx":
         return "onnx"
     if path.is_file():
-        why = (
-            "is a pickle, which could run code" if path.suffix.lower() in PICKLES else "is not an .onnx file"
-        )
-        raise InputError(f"{source} {why}: pass an ONNX export, a trained folder or module:function")
+        why = "a pickle, which could run code" if path.suffix.lower() in PICKLES else "not an .onnx file"
+        raise InputError(f"{source} is {why}: pass an ONNX export, a trained folder or module:function")
     if PYTHON_SOURCE.fullmatch(source):
         return "python"
     if path.suffix or len(path.parts) > 1:

@@ -32,9 +32,7 @@ def restore(card: Card, weights: Weights, name: str) -> Model:
     wanted = weight_shapes(network, card.input_shape)
     for weight, shape in wanted.items():
         if weight not in weights or weights[weight].shape != shape:
-            raise InputError(
-                f"{name}: the card's {card.architecture} needs weights {weight} of shape {shape}"
-            )
+            raise InputError(f"{name}: its {card.architecture} needs weights {weight} of shape {shape}")
     variables = unflatten_dict(jax.device_put({weight: weights[weight] for weight in wanted}), sep="/")
     return Model(Inference(network), variables, card.input_shape, card.class_names, name)
 

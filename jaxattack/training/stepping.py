@@ -90,12 +90,9 @@ def augment(key: Array, images: Array, shift: int, flip: bool) -> Array:
     if shift:
         padded = jnp.pad(images, ((0, 0), (shift, shift), (shift, shift), (0, 0)), "reflect")
         rows, columns = jax.random.randint(shift_key, (2, len(images)), 0, 2 * shift + 1)
-        size = images.shape[1:]
-        images = jax.vmap(lambda one, row, column: lax.dynamic_slice(one, (row, column, 0), size))(
-            padded, rows, columns
-        )
+        crop = jax.vmap(lambda one, row, column: lax.dynamic_slice(one, (row, column, 0), images.shape[1:]))
+        images = crop(padded, rows, columns)
     if flip:
-        images = jnp.where(
-            jax.random.bernoulli(flip_key, shape=(len(images), 1, 1, 1)), images[:, :, ::-1], images
-        )
+        mirrored = jax.random.bernoulli(flip_key, shape=(len(images), 1, 1, 1))
+        images = jnp.where(mirrored, images[:, :, ::-1], images)
     return images

@@ -80,8 +80,21 @@ def train(
     parse_architecture(architecture)
     recipe = Recipe.checked(**settings)
     labels = as_labels(labels, len(images), len(class_names) if class_names else MOST_CLASSES)
-    card = _initial_card(key, architecture, recipe, images, labels, class_names, int8)
-    card = card.model_copy(update={"data": data, "notes": notes})
+    mean, deviation, digest = _pixel_statistics(images, recipe.start)
+    card = Card(
+        architecture=architecture,
+        input_shape=as_images(images[:1]).shape[1:],
+        mean=mean,
+        deviation=deviation,
+        classes=len(class_names) if class_names else max(2, int(labels.max()) + 1),
+        class_names=tuple(class_names) if class_names else None,
+        storage="int8" if int8 else "float32",
+        recipe=recipe,
+    )
+    # All that decides the result, so that only the same run is resumed.
+    identity = digest + labels.tobytes() + _key_words(key).tobytes() + card.model_dump_json().encode()
+    run = hashlib.sha256(identity).hexdigest()[:16]
+    card = card.model_copy(update={"run": run, "data": data, "notes": notes})
     if test is not None:  # a mistake here must not wait for the end of the run
         as_images(test[0][:1], card.input_shape)
         as_labels(test[1], len(test[0]), card.classes, "test labels")
@@ -106,36 +119,6 @@ def train(
     return model
 
 
-def _initial_card(
-    key: Array,
-    architecture: str,
-    recipe: Recipe,
-    images: Any,
-    labels: np.ndarray,
-    class_names: Sequence[str] | None,
-    int8: bool,
-) -> Card:
-    """What is known before the run, with a digest of all that decides its result."""
-    mean, deviation, digest = _pixel_statistics(images)
-    if recipe.start:
-        start = catalogue.find_card(recipe.start)
-        if len(start.mean) != len(mean):
-            raise InputError(f"{recipe.start} takes {len(start.mean)} channels, the images have {len(mean)}")
-        mean, deviation = start.mean, start.deviation
-    card = Card(
-        architecture=architecture,
-        input_shape=as_images(images[:1]).shape[1:],
-        mean=mean,
-        deviation=deviation,
-        classes=len(class_names) if class_names else max(2, int(labels.max()) + 1),
-        class_names=tuple(class_names) if class_names else None,
-        storage="int8" if int8 else "float32",
-        recipe=recipe,
-    )
-    identity = digest + labels.tobytes() + _key_words(key).tobytes() + card.model_dump_json().encode()
-    return card.model_copy(update={"run": hashlib.sha256(identity).hexdigest()[:16]})
-
-
 def _is_finished(folder: Path, run: str) -> bool:
     """Whether the folder holds this run's model. It is made if need be, and refused if it holds another."""
     finished = (folder / CARD_FILE).exists()
@@ -150,8 +133,8 @@ def _key_words(key: Array) -> np.ndarray:
     return np.asarray(jax.random.key_data(key))
 
 
-def _pixel_statistics(images: Any) -> tuple[tuple[float, ...], tuple[float, ...], bytes]:
-    """Check every image. Returns each channel's mean and deviation, and a digest of the pixels."""
+def _pixel_statistics(images: Any, start: str | None) -> tuple[tuple[float, ...], tuple[float, ...], bytes]:
+    """Check every image. Returns each channel's mean and deviation, or `start`'s, and the pixels' digest."""
     if not len(images):
         raise InputError("there are no images to train on")
     digest = hashlib.sha256()
@@ -163,6 +146,11 @@ def _pixel_statistics(images: Any) -> tuple[tuple[float, ...], tuple[float, ...]
         return np.stack([planes.mean((2, 3)), np.square(planes).mean((2, 3))], 1)
 
     mean, square = map_batches(moments, images).mean(0, np.float64)
+    if start:
+        card = catalogue.find_card(start)
+        if len(card.mean) != len(mean):
+            raise InputError(f"{start} takes {len(card.mean)} channels, the images have {len(mean)}")
+        return card.mean, card.deviation, digest.digest()
     deviation = np.sqrt(np.maximum(square - mean**2, LEAST_VARIANCE))
     return tuple(mean.round(4).tolist()), tuple(deviation.round(4).tolist()), digest.digest()
 
@@ -178,9 +166,7 @@ def _initial_weights(key: Array, card: Card, recipe: Recipe) -> tuple[dict[str, 
     copied = {}
     if recipe.start:
         given = catalogue.find_weights(recipe.start)
-        copied = {
-            name: given[name] for name in weights.keys() & given if given[name].shape == weights[name].shape
-        }
+        copied = {name: given[name] for name in weights if np.shape(given.get(name)) == weights[name].shape}
         if not any(array.ndim > 1 for array in copied.values()):
             raise InputError(f"no layer of {recipe.start} fits {card.architecture}")
         weights |= jax.device_put(copied)
@@ -223,12 +209,8 @@ def _fit(
     extracted = bool(frozen) and not (recipe.shift or recipe.flip or stepping.learns_features(learned))
     if extracted:
         variables = unflatten_dict(frozen | state.statistics, sep="/")
-        images = map_batches(
-            lambda batch: _extract(network, variables, as_images(batch)),
-            images,
-            pad=True,
-            progress="Features" if progress else "",
-        )
+        label, extract = "Features" if progress else "", functools.partial(_extract, network, variables)
+        images = map_batches(lambda batch: extract(as_images(batch)), images, pad=True, progress=label)
     step = functools.partial(stepping.step, network=network, recipe=recipe, extracted=extracted)
 
     saved, losses, order = time.monotonic(), [], None
