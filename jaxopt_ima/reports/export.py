@@ -131,9 +131,8 @@ def _filters(units: Units) -> dict[str, Any]:
     def in_bytes(memory: Any) -> int:
         size = scale("memory", units.memory or "B")
         if memory and size is None:
-            _refuse(
-                f"can't turn {units.memory!r} into bytes; set units.memory to B, kB, KiB, MB, MiB, GB or GiB"
-            )
+            known = "B, kB, KiB, MB, MiB, GB or GiB"
+            _refuse(f"can't turn {units.memory!r} into bytes; set units.memory to {known}")
         return math.ceil(Fraction(str(memory)) * (size or 0))
 
     quoted = json.JSONEncoder(ensure_ascii=False).encode

@@ -60,10 +60,7 @@ def shown(value: Any, most: int = 12) -> str:
 
 def table(rows: Sequence[Mapping[str, Any]]) -> tuple[list[str], list[list[str]]]:
     """The header and the cells of rows that have the same keys."""
-    cells = [
-        [f"{value:.5f}" if key == "utilization" else shown(value) for key, value in row.items()]
-        for row in rows
-    ]
+    cells = [[f"{x:.5f}" if key == "utilization" else shown(x) for key, x in row.items()] for row in rows]
     return [label(key) for key in rows[0]], cells
 
 

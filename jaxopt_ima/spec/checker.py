@@ -78,25 +78,19 @@ def evaluate(level: Level, allocation: Iterable[int]) -> Evaluation:
         if places[item] >= 0:
             members[places[item]].append(item)
     time_loads, memory_loads = _loads(level.time, members), _loads(level.memory, members)
-    utilizations = tuple(
-        level.weight * time / time_size + (1 - level.weight) * memory / memory_size
-        for time, time_size, memory, memory_size in zip(
-            time_loads, level.time.size, memory_loads, level.memory.size
-        )
-    )
+    sized = zip(time_loads, level.time.size, memory_loads, level.memory.size)
+    utilizations = tuple(level.weight * a / t + (1 - level.weight) * b / m for a, t, b, m in sized)
     total, finish = _finish_times(level, members)
     total += sum(delay for first, second, delay in level.delays if places[first] != places[second])
     violations = (
         *_overloads(level, "time", level.time, time_loads, members),
         *_overloads(level, "memory", level.memory, memory_loads, members),
-        *_missed_deadlines(level, places, finish),
+        *_late_tasks(level, places, finish),
         *_broken_groups(level, places),
         *_misplaced(level, places),
     )
-    held = tuple(map(tuple, members))
-    return Evaluation(
-        places, held, time_loads, memory_loads, utilizations, total * level.cost_unit, finish, violations
-    )
+    held, cost = tuple(map(tuple, members)), total * level.cost_unit
+    return Evaluation(places, held, time_loads, memory_loads, utilizations, cost, finish, violations)
 
 
 def _loads(resource: Resource, members: Sequence[Sequence[int]]) -> tuple[int, ...]:
@@ -133,9 +127,7 @@ def _overloads(
             yield Violation(rule, items, name, used - limit, message, float(used / limit - 1))
 
 
-def _missed_deadlines(
-    level: Level, places: Sequence[int], finish: Sequence[int | None]
-) -> Iterator[Violation]:
+def _late_tasks(level: Level, places: Sequence[int], finish: Sequence[int | None]) -> Iterator[Violation]:
     if (timing := level.timing) is None:
         return
     for task, (ticks, deadline) in enumerate(zip(finish, timing.deadlines)):
@@ -155,17 +147,14 @@ def lateness(task: str, partition: str, end: Fraction, due: Fraction) -> Violati
 
 
 def _broken_groups(level: Level, places: Sequence[int]) -> Iterator[Violation]:
-    reasons = {
-        "separate": "must be separate",
-        "replicas": "are replicas" if level.kind == "tasks" else "hold replicas of one task",
-        "periods": "their periods don't divide one another",
-    }
+    replicas = "are replicas" if level.kind == "tasks" else "hold replicas of one task"
+    reasons = {"separate": "must be separate", "periods": "their periods don't divide one another"}
     for rule, group in zip(level.separate_rules, level.separate):
         if len({places[item] for item in group}) == len(group):
             continue
         for bin_, names in _by_bin(level, places, group).items():
             if len(names) > 1:
-                message = f"{', '.join(names)} share {bin_}, but {reasons[rule]}"
+                message = f"{', '.join(names)} share {bin_}, but {reasons.get(rule, replicas)}"
                 yield Violation(rule, tuple(names), bin_, Fraction(len(names) - 1), message, len(names) - 1)
     for group in level.together:
         if len(spread := _by_bin(level, places, group)) > 1:

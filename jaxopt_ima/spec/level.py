@@ -4,20 +4,15 @@ Each resource is scaled to the smallest integers that hold its demands exactly. 
 numbers, so rounding a capacity or a deadline down changes no verdict, and units don't change the search.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from decimal import Decimal
 from fractions import Fraction
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from jaxopt_ima.spec.system import Node, Partition, System, Task
 from jaxsweep.errors import InputError
-
-if TYPE_CHECKING:
-    from jaxopt_ima.spec.system import Node, Partition, System, Task
 
 Group = tuple[int, ...]
 
@@ -119,10 +114,7 @@ def task_level(system: System) -> Level:
         time = _resource([[c] for c in wcet], frames, partitions)
     tick = common_unit([*wcet, *periods, *supply, *supply_periods])
     deadlines = tuple(Fraction(task.deadline or task.period or 0) for task in tasks)
-    ranks = [
-        deadline if task.priority is None else -Fraction(task.priority)
-        for task, deadline in zip(tasks, deadlines)
-    ]
+    ranks = deadlines if tasks[0].priority is None else [-Fraction(task.priority or 0) for task in tasks]
     timing = Timing(
         tick=tick,
         wcet=_whole(wcet, tick),
@@ -149,9 +141,7 @@ def partition_level(system: System, tasks: Sequence[int] | Mapping[str, str] | N
     if len(periods) == len(partitions):
         time = _resource([[share] for share in shares], frames, nodes, frames)
     elif periods:
-        loads = [
-            [share * (frame if i in periods else 1) for frame in frames] for i, share in enumerate(shares)
-        ]
+        loads = [[share * (f if i in periods else 1) for f in frames] for i, share in enumerate(shares)]
         time = _resource(loads, frames, nodes)
     else:
         time = _resource([[share] for share in shares], frames, nodes)
@@ -270,9 +260,7 @@ def _supply_period(system: System, partition: Partition) -> Fraction:
 
 def _delays(system: System) -> tuple[tuple[tuple[int, int, int], ...], Fraction]:
     index = {partition.name: position for position, partition in enumerate(system.partitions)}
-    exact: dict[Decimal, Fraction] = {
-        delay: Fraction(delay) for delay in {row.delay for row in system.delays}
-    }
+    exact = {delay: Fraction(delay) for delay in {row.delay for row in system.delays}}
     unit = common_unit(exact.values())
     whole = dict(zip(exact, _whole(exact.values(), unit)))
     totals: dict[tuple[int, int], int] = {}
@@ -290,16 +278,10 @@ def _with_periods(level: Level, periods: Mapping[int, Fraction], frames: Sequenc
     clashes = [(i, j) for (i, a), (j, b) in itertools.combinations(ticks.items(), 2) if a % b and b % a]
     level = _separating(level, "periods", clashes)
     allowed = level.allowed or ((True,) * len(frames),) * len(level.items)
-    misfits = frozenset(
-        (item, node)
-        for item, period in ticks.items()
-        for node, length in enumerate(lengths)
-        if length % period and allowed[item][node]
-    )
+    pairs = itertools.product(ticks, range(len(frames)))
+    misfits = frozenset((i, node) for i, node in pairs if lengths[node] % ticks[i] and allowed[i][node])
     if not misfits:
         return level
-    allowed = tuple(
-        tuple(fits and (item, node) not in misfits for node, fits in enumerate(row))
-        for item, row in enumerate(allowed)
-    )
+    rows = enumerate(allowed)
+    allowed = tuple(tuple(ok and (i, node) not in misfits for node, ok in enumerate(row)) for i, row in rows)
     return dataclasses.replace(level, allowed=allowed, misfits=misfits)

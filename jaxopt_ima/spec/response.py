@@ -1,6 +1,7 @@
 """Fixed-priority response-time analysis (Joseph and Pandya), in a partition that gets Q in every P."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 
 from jaxopt_ima.spec.level import Level
 
@@ -23,7 +24,7 @@ def response_time(level: Level, task: int, partition: int, higher: Sequence[int]
     # Rounding the spare rate up, to a multiple of 1 / scale, keeps the start low enough.
     scale = 1 << 256
     spare = -(-supply * scale // period) - sum(wcet * scale // every for wcet, every in above)
-    if spare <= len(above) + 1 and _starved(level, partition, higher):
+    if spare <= len(above) + 1 and sum(Fraction(*other) for other in above) >= Fraction(supply, period):
         return None
     span, steps = max(own * scale // spare, 1), STEPS_PAST_DEADLINE
     while steps:
@@ -34,11 +35,3 @@ def response_time(level: Level, task: int, partition: int, higher: Sequence[int]
         span = needed
         steps -= span > deadline
     return span
-
-
-def _starved(level: Level, partition: int, higher: Sequence[int]) -> bool:
-    """Whether Σ Cⱼ/Tⱼ ≥ Q/P."""
-    timing = level.timing
-    assert timing is not None
-    load = sum(level.time.demand[other][0] for other in higher)
-    return load * level.time.unit[partition] >= timing.supply[partition] * timing.tick

@@ -82,7 +82,5 @@ def elapsed(spans: Sequence[Span], work: Fraction) -> Fraction:
 
 def _limit(node: Node, count: int) -> None:
     if count > MAX_WINDOWS:
-        raise InputError(
-            f"the major frame of {node.name} would have more than the limit of {MAX_WINDOWS:,} windows; "
-            "shorten it, or lengthen the shortest period"
-        )
+        limit = f"the major frame of {node.name} would have more than the limit of {MAX_WINDOWS:,} windows"
+        raise InputError(f"{limit}; shorten it, or lengthen the shortest period")
