@@ -109,9 +109,8 @@ def bracket_subject(
             "so the true distances may be far smaller than those found."
         )
     for radius, rung in ladder:
-        if (
-            rows := np.flatnonzero(left & ~(found.upper <= radius * (1 + 1e-5)) & (found.lower < radius))
-        ).size:
+        rows = np.flatnonzero(left & ~(found.upper <= radius * (1 + 1e-5)) & (found.lower < radius))
+        if rows.size:
             result = attack_subject(key, searched.take(rows), rung, None, quantize, progress)
             _enter(found, rows, result, images)
             left[rows] = result.success
@@ -157,13 +156,10 @@ def _enter(found: Bracket, rows: np.ndarray, result: AttackResult, images: np.nd
     if result.interruption is not None:
         raise result.interruption
     # From the image as given, which a search among 8-bit images has rounded.
-    distance = np.where(
-        result.success, Norm.of(found.norm).distances(images[rows], result.adversarial), np.inf
-    )
+    distance = Norm.of(found.norm).distances(images[rows], result.adversarial)
+    distance[~result.success] = np.inf
     if (inside := rows[distance < found.lower[rows]]).size:
-        raise RuntimeError(
-            f"image {inside[0]} has an example inside its certified radius: the bound is wrong"
-        )
+        raise RuntimeError(f"a bound is wrong: image {inside[0]} has an example inside its certified radius")
     open_ = found.correct[rows] & ~found.success[rows]
     found.status[rows[open_]] = result.status[open_]
     found.upper[rows[open_]] = np.where(np.isin(result.status[open_], VERDICTS), np.inf, np.nan)

@@ -1,5 +1,6 @@
 """A model's clean, certified and attacked accuracy, from each image's bracket."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -53,23 +54,19 @@ class Evaluation:
 
     def summary(self) -> dict[str, Any]:
         """The figures, for all images and by class, as `jaxattack evaluate --json` prints them."""
-        statuses, counts = np.unique(self.bracket.status, return_counts=True)
+        labels = self.subject.labels
         return {
             "version": FORMAT_VERSION,
             "model": self.subject.model.name,
             "data": self.subject.data_name,
             "norm": self.bracket.norm,
-            **self._figures(np.ones(len(self.subject.labels), bool)),
+            **self._figures(np.ones(len(labels), bool)),
             "bound_method": self.bracket.bound_method,
-            "statuses": dict(zip(statuses, counts.tolist())),
+            "statuses": dict(collections.Counter(sorted(self.bracket.status))),
             "missing": self.bracket.missing,
             "classes": [
-                {
-                    "label": label,
-                    "name": self.class_name(label),
-                    **self._figures(self.subject.labels == label),
-                }
-                for label in np.unique(self.subject.labels).tolist()
+                {"label": label, "name": self.class_name(label), **self._figures(labels == label)}
+                for label in np.unique(labels).tolist()
             ],
         }
 

@@ -7,15 +7,8 @@ from jax.scipy.fft import dctn
 from jax.typing import ArrayLike
 
 from jaxattack.attacks.base import Goal, Limits
-from jaxattack.attacks.gradient.descent import (
-    DescentAttack,
-    DescentState,
-    LpAttack,
-    TargetSelection,
-    is_adversarial,
-    quantize_within,
-    zero_nonfinite,
-)
+from jaxattack.attacks.gradient import descent
+from jaxattack.attacks.gradient.descent import DescentAttack, DescentState, LpAttack, TargetSelection
 from jaxattack.core.box import unblocked
 from jaxattack.core.model import Model
 from jaxattack.core.norms import L1, ORDERS
@@ -86,14 +79,8 @@ class ControlledLp(LpAttack, DescentAttack):
         growing, new_trial = on_trial & (position < growth), on_trial & (position == 0)
         rivals, logits, direction = state.rivals.logits_and_grad(model, goal, state.image, new_trial)
         if self.direction == "bound":
-            direction = -zero_nonfinite(self._bound_gradient(model, goal, state.image))
-        weighted = lax.cond(
-            self.alpha == 0,
-            lambda: direction,
-            lambda: (
-                direction + jnp.float32(self.alpha) * dctn(state.image, axes=(0, 1), norm="ortho").ravel()
-            ),  # Eq. 16 and 20-22
-        )
+            direction = -descent.zero_nonfinite(self._bound_gradient(model, goal, state.image))
+        weighted = lax.cond(self.alpha == 0, lambda: direction, lambda: direction + self._dct(state.image))
 
         pixels, radius = goal.image.ravel(), self._radius(goal)
         first = jnp.where((goal.floor > 0) & (growth > 1), jnp.minimum(goal.floor, radius), radius / growth)
@@ -110,13 +97,15 @@ class ControlledLp(LpAttack, DescentAttack):
 
         ended, last = on_trial & ~growing, state.steps + 1 == refining_from
         rivals = rivals.record_trial(ended, last, score, change)
-        target_length = jnp.where(
-            growing, radius - (growth - 1 - position) * share, jnp.where(ended & ~last, 0, radius)
-        )
+        grown = radius - (growth - 1 - position) * share
+        target_length = jnp.where(growing, grown, jnp.where(ended & ~last, 0, radius))
         change = self.lp.onto_sphere(pixels, jnp.where(last, rivals.change, change), target_length)
-        image = quantize_within(goal, change, self.lp.length, target_length)
-        adversarial = is_adversarial(goal, logits) & ~growing
+        image = descent.quantize_within(goal, change, self.lp.length, target_length)
+        adversarial = descent.is_adversarial(goal, logits) & ~growing
         return state._replace(rivals=rivals).advance(adversarial, direction, change, image, self.steps)
+
+    def _dct(self, image: Array) -> Array:
+        return jnp.float32(self.alpha) * dctn(image, axes=(0, 1), norm="ortho").ravel()  # Eq. 16 and 20-22
 
     def _bound_gradient(self, model: Model, goal: Goal, image: Array) -> Array:
         """Of Eq. 19's gap, over a ball of radius ε_NNS around `image`."""

@@ -7,15 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxattack.attacks.base import Goal, Limits
-from jaxattack.attacks.gradient.descent import (
-    DescentAttack,
-    DescentState,
-    is_adversarial,
-    log_odds,
-    logits_and_grad,
-    quantize_within,
-    zero_nonfinite,
-)
+from jaxattack.attacks.gradient import descent
+from jaxattack.attacks.gradient.descent import DescentAttack, DescentState
 from jaxattack.core.box import stretch, unblocked
 from jaxattack.core.metrics import masking, ssim_to
 from jaxattack.core.model import Model
@@ -44,7 +37,9 @@ class ControlledSSIM(DescentAttack):
         return Limits(ssim=self.ssim, exact=True)
 
     def step(self, state: DescentState, model: Model, goal: Goal) -> DescentState:
-        logits, direction = logits_and_grad(model, state.image, functools.partial(log_odds, goal))  # Eq. 27
+        logits, direction = descent.logits_and_grad(
+            model, state.image, functools.partial(descent.log_odds, goal)
+        )  # Eq. 27
         pixels, preconditioner, compare = goal.image.ravel(), masking(goal.image).ravel(), ssim_to(goal.image)
 
         def similarity(change: Array) -> Array:
@@ -53,10 +48,10 @@ class ControlledSSIM(DescentAttack):
         def size(change: Array) -> Array:
             return jnp.sqrt(jnp.maximum(1 - similarity(change), 0))
 
-        normal = zero_nonfinite(jax.grad(similarity)(state.change))
+        normal = descent.zero_nonfinite(jax.grad(similarity)(state.change))
         free = unblocked(pixels, state.change, direction)
         normal = jnp.where(free != 0, normal, 0)
-        multiplier = zero_nonfinite(
+        multiplier = descent.zero_nonfinite(
             jnp.sum(preconditioner * free * normal) / jnp.sum(preconditioner * normal**2)
         )  # ϱ
         started = state.steps > 0
@@ -66,5 +61,7 @@ class ControlledSSIM(DescentAttack):
         change = stretch(
             pixels, state.change + jnp.where(started, stride, 1) * unit_step, size, level, _SIZE_TOLERANCE
         )
-        image = quantize_within(goal, change, size, level)
-        return state.advance(is_adversarial(goal, logits) & started, direction, change, image, self.steps)
+        image = descent.quantize_within(goal, change, size, level)
+        return state.advance(
+            descent.is_adversarial(goal, logits) & started, direction, change, image, self.steps
+        )

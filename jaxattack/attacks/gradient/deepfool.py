@@ -5,14 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxattack.attacks.base import CROSSING, UNTARGETED, Goal, Limits
-from jaxattack.attacks.gradient.descent import (
-    DescentAttack,
-    DescentState,
-    LpAttack,
-    is_adversarial,
-    perturb,
-    zero_nonfinite,
-)
+from jaxattack.attacks.gradient import descent
+from jaxattack.attacks.gradient.descent import DescentAttack, DescentState, LpAttack
 from jaxattack.core.box import into_box, nearest_on_grid, unblocked
 from jaxattack.core.inputs import LEVELS
 from jaxattack.core.model import Model
@@ -42,20 +36,16 @@ class DeepFool(LpAttack, DescentAttack):
         return Limits(self.norm)
 
     def step(self, state: DescentState, model: Model, goal: Goal) -> DescentState:
-        logits, pull_back = jax.vjp(
-            lambda point: model.logits(point.reshape(1, *goal.image.shape))[0], state.image.ravel()
-        )
+        logits, pull_back = jax.vjp(descent.flat_logits(model, goal), state.image.ravel())
         pixels = goal.image.ravel()
         untargeted, classes = goal.target == UNTARGETED, len(logits)
         own = jax.nn.one_hot(jnp.where(untargeted, goal.label, goal.target), classes, dtype=logits.dtype)
         _, others = lax.top_k(jnp.where(own > 0, -jnp.inf, logits), min(self.candidates, classes - 1))
-        leads = (own[None] - jax.nn.one_hot(others, classes, dtype=logits.dtype)) * jnp.where(
-            untargeted, 1, -1
-        )
+        leads = own[None] - jax.nn.one_hot(others, classes, dtype=logits.dtype)
+        leads *= jnp.where(untargeted, 1, -1)
         margins = (leads * logits[None]).sum(1)
-        directions = jax.vmap(
-            lambda lead: unblocked(pixels, state.change, zero_nonfinite(pull_back(-lead)[0]))
-        )(leads)
+        gradients = descent.zero_nonfinite(jax.vmap(pull_back)(-leads)[0])
+        directions = jax.vmap(unblocked, (None, None, 0))(pixels, state.change, gradients)
         distances = margins / jax.vmap(self.lp.dual.length)(directions)
         # Any one rival will do, but a target has to pass them all, the farthest first.
         chosen = jnp.where(untargeted, jnp.argmin(distances), jnp.argmax(distances))
@@ -64,9 +54,9 @@ class DeepFool(LpAttack, DescentAttack):
         unit_step = self.lp.steepest(direction)
         if self.lp is not LINF:  # a step longer than any that is wanted, for the projection to shrink
             unit_step *= _LONG_STEP * gain / jnp.maximum(self.lp.dual.length(direction), 1e-20)
-        move = zero_nonfinite(self.lp.onto_plane(pixels + state.change, unit_step, direction, gain))
+        move = descent.zero_nonfinite(self.lp.onto_plane(pixels + state.change, unit_step, direction, gain))
         if goal.quantize:  # shorter steps would leave the rounded image as it is
             move *= jnp.maximum(_LEAST_LEVELS / LEVELS / jnp.maximum(LINF.length(move), 1e-20), 1)
         change = into_box(pixels, state.change + (1 + self.overshoot) * move)
-        image = perturb(goal, nearest_on_grid(pixels, change) if goal.quantize else change)
-        return state.advance(is_adversarial(goal, logits), direction, change, image, self.steps)
+        image = descent.perturb(goal, nearest_on_grid(pixels, change) if goal.quantize else change)
+        return state.advance(descent.is_adversarial(goal, logits), direction, change, image, self.steps)

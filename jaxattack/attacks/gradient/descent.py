@@ -1,7 +1,7 @@
 """What the gradient attacks share: losses, the gradient query, and a descent that stops at a success."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,11 @@ from jaxattack.core.norms import Norm
 
 COARSENESS = 1e-5
 """Rounding grows with the logits, so a closest example goes this share of the largest past `CROSSING`."""
+
+
+def flat_logits(model: Model, goal: Goal) -> Callable[[Array], Array]:
+    """The model as a function from one flat image to its logits (classes,)."""
+    return lambda point: model.logits(point.reshape(1, *goal.image.shape))[0]
 
 
 def logits_and_grad(model: Model, image: Array, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
@@ -53,18 +58,13 @@ class DescentState(NamedTuple):
     rivals: "TargetSelection | None" = None
 
     @classmethod
-    def start(cls, goal: Goal) -> "DescentState":
-        return cls(
-            change=jnp.zeros(goal.image.size, jnp.float32),
-            image=goal.image,
-            steps=jnp.int32(0),
-            done=jnp.bool(False),
-            had_gradient=jnp.bool(False),
-        )
+    def start(cls, goal: Goal) -> Self:
+        change, false = jnp.zeros(goal.image.size, jnp.float32), jnp.bool(False)
+        return cls(change, goal.image, steps=jnp.int32(0), done=false, had_gradient=false)
 
     def advance(
         self, adversarial: Array, direction: Array, change: Array, image: Array, max_steps: ArrayLike
-    ) -> "DescentState":
+    ) -> Self:
         """Stay if `adversarial`, else move on. The driver judges the move that follows the last gradient."""
         moved = self._replace(
             change=change,
@@ -131,7 +131,7 @@ class TargetSelection(NamedTuple):
     change: Array  # and where it ended
 
     @classmethod
-    def start(cls, model: Model, goal: Goal, wanted: ArrayLike) -> "TargetSelection":
+    def start(cls, model: Model, goal: Goal, wanted: ArrayLike) -> Self:
         classes = jax.eval_shape(model.logits, goal.image[None]).shape[-1]
         trials = jnp.where(goal.target == UNTARGETED, jnp.clip(wanted, 1, classes - 1), 1).astype(jnp.int32)
         zero, change = jnp.int32(0), jnp.zeros(goal.image.size, jnp.float32)
@@ -140,20 +140,19 @@ class TargetSelection(NamedTuple):
 
     def logits_and_grad(
         self, model: Model, goal: Goal, image: Array, new_trial: Array
-    ) -> tuple["TargetSelection", Array, Array]:
+    ) -> tuple[Self, Array, Array]:
         """One query on the current class's margin. A `new_trial` turns to the likeliest untried class."""
         logits, direction = logits_and_grad(
             model, image, lambda logits: self._next_class(new_trial, logits).margin(goal, logits)
         )
         return self._next_class(new_trial, logits), logits, direction
 
-    def _next_class(self, new_trial: Array, logits: Array) -> "TargetSelection":
-        current = jnp.where(
-            new_trial, jnp.int32(jnp.argmax(jnp.where(self.tried, -jnp.inf, logits))), self.current
-        )
+    def _next_class(self, new_trial: Array, logits: Array) -> Self:
+        likeliest = jnp.int32(jnp.argmax(jnp.where(self.tried, -jnp.inf, logits)))
+        current = jnp.where(new_trial, likeliest, self.current)
         return self._replace(current=current, tried=self.tried | (jnp.arange(len(logits)) == current))
 
-    def record_trial(self, ended: Array, last: Array, score: Array, change: Array) -> "TargetSelection":
+    def record_trial(self, ended: Array, last: Array, score: Array, change: Array) -> Self:
         """If a trial has `ended`, note its result; after the `last` one, return to the best class."""
         better = ended & (score < self.score)
         best = jnp.where(better, self.current, self.best)

@@ -57,10 +57,8 @@ class _LineSearch(NamedTuple):
 
     def narrowed(self, adversarial: Array, newton: Array, least: Array) -> "_LineSearch":
         """Take Newton's step if it stays in the bracket; with no success yet, grow by `least` or more."""
-        low, high = (
-            jnp.where(adversarial, self.low, self.scale),
-            jnp.where(adversarial, self.scale, self.high),
-        )
+        low = jnp.where(adversarial, self.low, self.scale)
+        high = jnp.where(adversarial, self.scale, self.high)
         guess = self.scale + newton
         inward = jnp.where((low < guess) & (guess < high), guess, (low + high) / 2)
         outward = jnp.maximum(jnp.minimum(guess, 2 * self.scale), (1 + least) * self.scale)
@@ -118,9 +116,8 @@ class MinimumNorm(LpAttack):
     def init(self, key: Array, model: Model, goal: Goal) -> _MinimumNormState:
         zeros, infinity = jnp.zeros(goal.image.size, jnp.float32), jnp.float32(jnp.inf)
         trial, line_search_from, _ = self._schedule(goal)
-        rivals = TargetSelection.start(
-            model, goal, jnp.minimum(self.rivals, 2 * line_search_from // (3 * trial))
-        )
+        fitting = 2 * line_search_from // (3 * trial)  # trials take at most two thirds of the steps
+        rivals = TargetSelection.start(model, goal, jnp.minimum(self.rivals, fitting))
         return _MinimumNormState(
             change=zeros,
             momentum=zeros,
@@ -140,9 +137,8 @@ class MinimumNorm(LpAttack):
         on_trial, in_line_search = state.steps < state.refining_from, state.steps >= line_search_from
         pixels, steps = goal.image.ravel(), state.steps + 1
         image = (pixels + state.point).reshape(goal.image.shape)
-        rivals, logits, direction = state.rivals.logits_and_grad(
-            model, goal, image, on_trial & (state.steps % trial == 0)
-        )
+        new_trial = on_trial & (state.steps % trial == 0)
+        rivals, logits, direction = state.rivals.logits_and_grad(model, goal, image, new_trial)
 
         crossing = CROSSING + COARSENESS * jnp.abs(logits).max()
         adversarial, distance = goal.margin(logits) < -crossing, self.lp.length(state.point)
@@ -196,9 +192,8 @@ class MinimumNorm(LpAttack):
         """The steps in a trial, the step at which the line search begins, and the steps in all."""
         schedule = _SCHEDULES[self.lp]
         max_steps = jnp.int32(schedule.steps if self.steps is None else self.steps)
-        searching = jnp.minimum(
-            _GRID_LINE_SEARCH_STEPS if goal.quantize else _LINE_SEARCH_STEPS, max_steps // 2
-        )
+        wanted = _GRID_LINE_SEARCH_STEPS if goal.quantize else _LINE_SEARCH_STEPS
+        searching = jnp.minimum(wanted, max_steps // 2)
         return jnp.clip(max_steps // 8, 2, schedule.trial), max_steps - searching, max_steps
 
     def _stride(self, state: _MinimumNormState, line_search_from: Array) -> Array:
@@ -213,17 +208,12 @@ class MinimumNorm(LpAttack):
         """Step past the linearised boundary and shrink back onto it. Also gives the distance to expect."""
         pixels = goal.image.ravel()
         free = unblocked(pixels, change, direction)
-        unit_step, missing = (
-            self.lp.steepest(free),
-            jnp.where(jnp.any(free != 0), jnp.maximum(excess, 0), 0),
-        )
+        unit_step = self.lp.steepest(free)
+        missing = jnp.where(jnp.any(free != 0), jnp.maximum(excess, 0), 0)
         target_length = self.lp.length(change) + missing / jnp.maximum(self.lp.dual.length(free), _TINY)
         to_boundary = missing / jnp.maximum(jnp.sum(free * unit_step), _TINY) * unit_step
-        beyond = (
-            stride
-            * jnp.maximum(target_length, goal.floor)
-            * self.lp.steepest(unblocked(pixels, change, momentum))
-        )
+        tangent_step = self.lp.steepest(unblocked(pixels, change, momentum))
+        beyond = stride * jnp.maximum(target_length, goal.floor) * tangent_step
         gain = jnp.sum(direction * change) + excess
         moved = self.lp.onto_plane(pixels, change + to_boundary + beyond, direction, gain)
         shortfall = jnp.maximum(gain / jnp.maximum(jnp.sum(direction * moved), _TINY), 1)

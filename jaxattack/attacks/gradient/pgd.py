@@ -7,15 +7,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxattack.attacks.base import Goal, Limits
-from jaxattack.attacks.gradient.descent import (
-    DescentAttack,
-    DescentState,
-    LpAttack,
-    is_adversarial,
-    log_odds,
-    logits_and_grad,
-    quantize_within,
-)
+from jaxattack.attacks.gradient import descent
+from jaxattack.attacks.gradient.descent import DescentAttack, DescentState, LpAttack
 from jaxattack.core.box import into_box, unblocked
 from jaxattack.core.model import Model
 from jaxattack.core.norms import L1, ORDERS
@@ -34,7 +27,7 @@ class _InBall(LpAttack, DescentAttack):
 
     def _quantize(self, goal: Goal, change: Array) -> Array:
         size = self.lp.length
-        return quantize_within(goal, change, size, jnp.minimum(size(change), self.epsilon))
+        return descent.quantize_within(goal, change, size, jnp.minimum(size(change), self.epsilon))
 
     def _descend(
         self,
@@ -45,11 +38,13 @@ class _InBall(LpAttack, DescentAttack):
         steps: ArrayLike,
         confidence: ArrayLike,
     ) -> DescentState:
-        logits, direction = logits_and_grad(model, state.image, functools.partial(log_odds, goal))
+        logits, direction = descent.logits_and_grad(
+            model, state.image, functools.partial(descent.log_odds, goal)
+        )
         pixels = goal.image.ravel()
         move = stride * self.epsilon * self.lp.steepest(unblocked(pixels, state.change, direction))
         change = self.lp.project(pixels, state.change + move, self.epsilon)
-        adversarial = is_adversarial(goal, logits, confidence)
+        adversarial = descent.is_adversarial(goal, logits, confidence)
         return state.advance(adversarial, direction, change, self._quantize(goal, change), steps)
 
 
