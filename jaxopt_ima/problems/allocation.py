@@ -34,9 +34,7 @@ class Load(PyTree):
 
     demand: Array  # (items, 1), or (items, bins) where it depends on the bin
     capacity: Array  # (bins,)
-    rate: (
-        Array  # (bins,) float32: a load of 1 adds rate / `AllocationProblem.divisor` to the bin's utilization
-    )
+    rate: Array  # (bins,) float32: a load of 1 adds rate / the problem's `divisor` to the utilization
 
 
 class AllocationProblem(Problem):

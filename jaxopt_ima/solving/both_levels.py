@@ -21,10 +21,8 @@ def solve_levels(solver: LevelSolver, levels: Sequence[Level]) -> Sequence[Outco
     counts = sorted({*range(min(total, 4)), *(total >> shift for shift in range(total.bit_length()))})
     impossible, first = -1, None  # the most moves of partitions that are proved too few
     for count in counts:
-        few_tasks, few_nodes = (
-            dataclasses.replace(level, max_moves=moves)
-            for level, moves in zip(levels, (total - count, count))
-        )
+        few_tasks = dataclasses.replace(tasks, max_moves=total - count)
+        few_nodes = dataclasses.replace(nodes, max_moves=count)
         placed = solver.solve(few_nodes, share=0.5)
         if not placed.front:
             impossible = count if placed.proof else impossible

@@ -107,9 +107,8 @@ class LevelSolver:
         method = "memetic" if self.name == "auto" else self.name
         if front := non_dominated([*exact.front, *found]):
             return Outcome(level, method, front)
-        return self._milp_fallback(
-            Outcome(level, method, closest=min(found, key=lambda found: found.severity))
-        )
+        closest = min(found, key=lambda found: found.severity)
+        return self._milp_fallback(Outcome(level, method, closest=closest))
 
     def _exact(self, level: Level, budget: Budget) -> Outcome:
         found: list[Evaluation] = []

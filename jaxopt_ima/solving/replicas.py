@@ -32,14 +32,16 @@ def solve_tied(solver: LevelSolver, task_level: Level, node_level: Level) -> tup
     ]
     tasks = solver.solve(task_level, share=0.5)
     free = failed = None
+
+    def finished(nodes: Outcome, anchor: Evaluation) -> tuple[Outcome, Outcome]:
+        compatible = _compatible_front(solver, tasks, nodes, groups, anchor)
+        return compatible, _proved_if_untied(solver, nodes, node_level)
+
     for anchors in _reference_points(tasks, groups):
-        nodes = solver.solve(
-            _holders_apart(node_level, groups, [one.allocation for one in anchors]), share=0.7
-        )
+        tied = _holders_apart(node_level, groups, [one.allocation for one in anchors])
+        nodes = solver.solve(tied, share=0.7)
         if nodes.front:
-            return _compatible_front(solver, tasks, nodes, groups, anchors[0]), _proved_if_untied(
-                solver, nodes, node_level
-            )
+            return finished(nodes, anchors[0])
         failed, free = nodes, free or solver.solve(node_level, share=0.3)
         if not free.front:
             break
@@ -51,12 +53,8 @@ def solve_tied(solver: LevelSolver, task_level: Level, node_level: Level) -> tup
     if anchor:
         tied = _holders_apart(node_level, groups, [anchor.allocation])
         nodes = solver.solve(tied)
-        nodes = Outcome(
-            tied, nodes.method, non_dominated([*nodes.front, evaluate(tied, witness)]), nodes.complete
-        )
-        return _compatible_front(solver, tasks, nodes, groups, anchor), _proved_if_untied(
-            solver, nodes, node_level
-        )
+        front = non_dominated([*nodes.front, evaluate(tied, witness)])
+        return finished(Outcome(tied, nodes.method, front, nodes.complete), anchor)
     return _unproved(tasks), dataclasses.replace(failed, proof=proof, note="")
 
 
@@ -100,9 +98,8 @@ def _compatible_front(
 
     if all(map(suits, tasks.front)):
         return tasks
-    held = solver.solve(
-        pinned(tasks.level, {task: anchor.allocation[task] for group in groups for task in group})
-    )
+    places = {task: anchor.allocation[task] for group in groups for task in group}
+    held = solver.solve(pinned(tasks.level, places))
     front = non_dominated(filter(suits, [*tasks.front, *held.front, anchor]))
     whole = tasks.complete and _same(front, tasks.front)
     return dataclasses.replace(tasks, front=front, complete=whole, note="" if whole else _NARROWED)

@@ -73,9 +73,8 @@ def solve(
     levels = [LEVELS[kind].build(system) for kind in kinds_of(system)]
     for index, level in enumerate(levels):
         if origin and origin.get(level.kind):
-            levels[index] = dataclasses.replace(
-                level, origin=level.indexed(origin[level.kind]), max_moves=max_moves
-            )
+            old = level.indexed(origin[level.kind])
+            levels[index] = dataclasses.replace(level, origin=old, max_moves=max_moves)
         if name == "exact" and work(levels[index]) > MOST_WORK:
             size = f"{len(level.items)} {level.kind} on {len(level.bins)} {LEVELS[level.kind].bins}"
             raise InputError(f"too large for exact: {size}, where about 19 on 10 is the limit; use auto")
@@ -116,9 +115,8 @@ def _named(solver: LevelSolver, outcome: Outcome, frames_fixed: bool) -> LevelSo
         closest, reasons = _explained(solver, outcome, frames_fixed and level.kind == "partitions")
         return dataclasses.replace(result, closest=closest, why_not=reasons)
     front = tuple(Point(*found.objectives, level.named(found.allocation)) for found in outcome.front)
-    bounds = (
-        (front[0].utilization, front[-1].cost) if outcome.complete else lower_bounds(_without_replicas(level))
-    )
+    ends = front[0].utilization, front[-1].cost
+    bounds = ends if outcome.complete else lower_bounds(_without_replicas(level))
     return dataclasses.replace(result, front=front, lower_bounds=bounds)
 
 
@@ -137,9 +135,8 @@ def _explained(solver: LevelSolver, outcome: Outcome, frames_fixed: bool) -> tup
         candidates.append(why_not.nearest(level, solver.explanation_budget()))
     elif not candidates:
         timed = solver.time_limit < math.inf
-        candidates += solver.search(
-            level, solver.explanation_budget() if timed else solver.stop.restarted(math.inf), 0.2
-        )
+        budget = solver.explanation_budget() if timed else solver.stop.restarted(math.inf)
+        candidates += solver.search(level, budget, effort=0.2)
     budget = solver.explanation_budget()
     if relaxed := milp.least_overload(budget.part(0.3), level):
         candidates.append(evaluate(level, relaxed))
@@ -149,9 +146,8 @@ def _explained(solver: LevelSolver, outcome: Outcome, frames_fixed: bool) -> tup
     if nearest:
         closest = Closest(level.named(nearest.allocation), tuple(rule.message for rule in nearest.violations))
     if non_dominated(candidates):
-        return closest, WhyNot(
-            f"{outcome.method} found no allocation in its budget, but there is one; try auto"
-        )
+        reason = f"{outcome.method} found no allocation in its budget, but there is one; try auto"
+        return closest, WhyNot(reason)
     additions = why_not.additions(level, candidates, frames_fixed)
     if proof is None:
         reason = "the search found no allocation, and no proof that there is none; more time may help"

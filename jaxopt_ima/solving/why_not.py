@@ -4,7 +4,7 @@ import dataclasses
 import decimal
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from jaxopt_ima.solving.budget import Budget, BudgetExhausted
 from jaxopt_ima.solving.exact import milp
@@ -161,11 +161,8 @@ def _remedy(
                     return None
             if needed > size:
                 total += needed / size - 1
-                found.append(
-                    Addition(
-                        name, "frame" if resource is level.time else "memory", _rounded_up(needed - size)
-                    )
-                )
+                field: Literal["frame", "memory"] = "frame" if resource is level.time else "memory"
+                found.append(Addition(name, field, _rounded_up(needed - size)))
     return total, tuple(found)
 
 

@@ -15,7 +15,7 @@ from jaxopt_ima.algorithms.archive import Archive, empty_archive, offer, to_fron
 from jaxopt_ima.algorithms.base import Algorithm, Front
 from jaxopt_ima.algorithms.draws import Draws, new_seed
 from jaxopt_ima.algorithms.memetic import rounds
-from jaxopt_ima.algorithms.memetic.annealing import MOVES, anneal
+from jaxopt_ima.algorithms.memetic.annealing import MOVES, Controls, anneal
 from jaxopt_ima.algorithms.memetic.landscape import build_landscape
 from jaxopt_ima.algorithms.memetic.lanes import LaneState, init_lanes
 from jaxopt_ima.problems.allocation import AllocationProblem
@@ -97,17 +97,9 @@ class Memetic(Algorithm):
         cold = self.cold * jnp.minimum((state.lanes.cost + 1) / (problem.items * space.cost_scale), 1)
         temperature = schedule.temperature_factor * self.hot * jnp.exp(progress * jnp.log(cold / self.hot))
         target, cost_weight = rounds.current_targets(schedule, state.archive)
-        lanes, found = anneal(
-            draws,
-            space,
-            state.lanes,
-            state.archive,
-            target=target,
-            cost_weight=cost_weight,
-            temperature=temperature,
-            progress=progress,
-            adaptation_rate=schedule.adaptation_factor * self.haste,
-        )
+        adaptation_rate = schedule.adaptation_factor * self.haste
+        controls = Controls(target, cost_weight, temperature, progress, adaptation_rate)
+        lanes, found = anneal(draws, space, state.lanes, state.archive, controls)
         archive = offer(state.archive, found.T, evaluate(problem, found.T))
         return state._replace(done=state.done + 1, phase=phase, lanes=lanes, archive=archive)
 
@@ -115,11 +107,11 @@ class Memetic(Algorithm):
         weighed = self.population_size * MOVES * (problem.items + problem.bins)
         return to_front(state.archive, problem, state.done * jnp.float32(weighed))
 
-    def adopt(self, state: MemeticState, guests: Archive) -> MemeticState:
+    def adopt(self, state: MemeticState, migrants: Archive) -> MemeticState:
         """Take in what a run on another island has found."""
-        violation = jnp.where(jnp.isfinite(guests.cost), guests.violation, jnp.inf)
-        scores = Scores(guests.utilization, guests.cost, violation[None])
-        return state._replace(archive=offer(state.archive, guests.members, scores))
+        violation = jnp.where(jnp.isfinite(migrants.cost), migrants.violation, jnp.inf)
+        scores = Scores(migrants.utilization, migrants.cost, violation[None])
+        return state._replace(archive=offer(state.archive, migrants.members, scores))
 
     def _new_round(self, state: MemeticState, problem: AllocationProblem, draws: Draws) -> MemeticState:
         archive, shape = state.archive, (self.population_size, 1)
@@ -151,13 +143,8 @@ class Memetic(Algorithm):
             temperature_factor=jnp.exp2(2 * draws.uniform(shape) - 1),  # from ½ to 2
             adaptation_factor=jnp.exp2(4 * draws.uniform(shape) - 2),  # from ¼ to 4
         )
-        return state._replace(
-            phase=jnp.float32(0),
-            length=length,
-            leader=leader,
-            schedule=schedule,
-            lanes=init_lanes(space, starts),
-        )
+        lanes, phase = init_lanes(space, starts), jnp.float32(0)
+        return state._replace(phase=phase, length=length, leader=leader, schedule=schedule, lanes=lanes)
 
 
 def seconds_a_generation(lanes: int, items: int, bins: int) -> float:

@@ -5,6 +5,8 @@ multiplied up while the bin violates its rules and down while it doesn't, so tha
 share of the time. No penalty then needs tuning to a system. The share falls as the lane cools.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -32,23 +34,21 @@ _ABOVE_MAX_MOVES_SHARE = 0.5
 Incumbent = tuple[Array, Array]  # each lane's best places, and their merit
 
 
-def anneal(
-    draws: Draws,
-    space: Landscape,
-    lanes: LaneState,
-    archive: Archive,
-    *,
-    target: Array,
-    cost_weight: Array,
-    temperature: Array,
-    progress: Array,
-    adaptation_rate: Array,
-) -> tuple[LaneState, Array]:
-    """The lanes after `MOVES` moves, and the allocation on each one's way that adds most to the archive.
+class Controls(NamedTuple):
+    """(lanes, 1) each, for one generation."""
 
-    The keywords are (lanes, 1). `target` is a utilization, `temperature` is in typical costs of a move, and
-    `progress` of the cooling runs from 0 to 1. The allocations are (lanes, items).
-    """
+    target: Array  # the utilization to stay below
+    cost_weight: Array
+    temperature: Array  # in typical costs of a move
+    progress: Array  # of the cooling, from 0 to 1
+    adaptation_rate: Array  # of the penalty weights
+
+
+def anneal(
+    draws: Draws, space: Landscape, lanes: LaneState, archive: Archive, controls: Controls
+) -> tuple[LaneState, Array]:
+    """The lanes after `MOVES` moves, and the allocations (lanes, items) on their ways that add most."""
+    target, cost_weight, temperature, progress, adaptation_rate = controls
     items, bins, size = space.problem.items, space.problem.bins, len(target)
     inverse_temperature = cost_weight / (temperature * space.cost_scale)
     rate = adaptation_rate * (_ADAPT_EVERY / max(bins, _ADAPT_EVERY))  # a move reaches few of many bins

@@ -11,25 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ima.algorithms.memetic.landscape import (
-    CONFLICTS,
-    COST,
-    Interaction,
-    Landscape,
-    interaction,
-    item_data,
-)
-from jaxopt_ima.algorithms.memetic.rows import (
-    as_float,
-    at,
-    cell,
-    column,
-    max_and_argmax,
-    min_over_points,
-    pack,
-    row,
-    scatter_add,
-)
+from jaxopt_ima.algorithms.memetic import landscape, rows
+from jaxopt_ima.algorithms.memetic.landscape import CONFLICTS, COST, Interaction, Landscape
+from jaxopt_ima.algorithms.memetic.rows import as_float, at, cell, column, pack, row, scatter_add
 from jaxopt_ima.problems.arrays import product
 
 MIN_VIOLATION = 0.1  # in items: the step at a rule's boundary, so that a slight excess is not free
@@ -81,36 +65,30 @@ def init_lanes(space: Landscape, allocations: Array) -> LaneState:
     index = jnp.arange(len(space.leader))[None]
     dummies = jnp.broadcast_to((index[:, items:] - items) % bins, (size, index.size - items))
     place = jnp.concatenate([allocations, dummies], axis=1)
-    rows = table_row(space, place)
+    own_rows = table_row(space, place)
 
     def interaction_of(item: Array) -> Interaction:
         unit = jnp.full((size, 1), jnp.where(space.leader[item] == item, item, items))
-        return interaction(space, unit, item_data(space, unit))
+        return landscape.interaction(space, unit, landscape.item_data(space, unit))
 
     def add(item: Array, table: Interaction) -> Interaction:
-        return jax.tree.map(
-            lambda sums, contribution: scatter_add(sums, rows[:, item], contribution),
-            table,
-            interaction_of(item),
-        )
+        own = interaction_of(item)
+        return jax.tree.map(lambda sums, terms: scatter_add(sums, own_rows[:, item], terms), table, own)
 
     shapes = jax.eval_shape(interaction_of, index[0, 0])
-    empty = jax.tree.map(
-        lambda contribution: jnp.zeros((size * bins, *contribution.shape[1:]), contribution.dtype), shapes
-    )
+    empty = jax.tree.map(lambda terms: jnp.zeros((size * bins, *terms.shape[1:]), terms.dtype), shapes)
     table = jax.lax.fori_loop(0, items, add, empty)
-    pair_cost = pack(column(table.pairs, rows, index))
+    pair_cost = pack(column(table.pairs, own_rows, index))
 
     def total(values: Array) -> Array:
-        return at(
-            scatter_add(jnp.zeros(size * bins, jnp.int32), rows, jnp.broadcast_to(values, rows.shape)), rows
-        )
+        by_item = jnp.broadcast_to(values, own_rows.shape)
+        return at(scatter_add(jnp.zeros(size * bins, jnp.int32), own_rows, by_item), own_rows)
 
     lateness, critical_task = jnp.full(place.shape, -1, jnp.float32), 0 * place
     if table.interference is not None:
         each = jnp.tile(jnp.arange(bins), size)[:, None]
         by_row = max_lateness(space, jnp.repeat(place, bins, axis=0), each, table.interference)
-        lateness, critical_task = (at(values[:, 0], rows) for values in by_row)
+        lateness, critical_task = (at(values[:, 0], own_rows) for values in by_row)
     weight = jnp.full(place.shape, _INITIAL_WEIGHT, jnp.float32)
     state = BinState(
         place=place,
@@ -163,8 +141,10 @@ def excess_moves(space: Landscape, num_moved: Array) -> Array:
 def max_lateness(space: Landscape, place: Array, bin_: Array, interference: Array) -> tuple[Array, Array]:
     """The lateness of the task with the least slack in `bin_` under that `interference`, and the task."""
     assert space.limit is not None
-    excess = min_over_points(interference - row(space.limit, bin_))
-    return max_and_argmax(jnp.where(place == bin_, excess * item_data(space).per_item, -INFINITE))
+    excess = rows.min_over_points(interference - row(space.limit, bin_))
+    return rows.max_and_argmax(
+        jnp.where(place == bin_, excess * landscape.item_data(space).per_item, -INFINITE)
+    )
 
 
 def table_row(space: Landscape, bin_: Array) -> Array:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ima.algorithms.memetic import landscape
+from jaxopt_ima.algorithms.memetic import landscape, rows
 from jaxopt_ima.algorithms.memetic.landscape import CONFLICTS, COST, Interaction, ItemData, Landscape
 from jaxopt_ima.algorithms.memetic.lanes import (
     INFINITE,
@@ -26,17 +26,7 @@ from jaxopt_ima.algorithms.memetic.lanes import (
     table_row,
     unpack,
 )
-from jaxopt_ima.algorithms.memetic.rows import (
-    Rows,
-    cell,
-    column,
-    max_and_argmax,
-    min_over_points,
-    pack,
-    pick,
-    row,
-    scatter_add,
-)
+from jaxopt_ima.algorithms.memetic.rows import Rows, cell, column, pack, pick, row, scatter_add
 from jaxopt_ima.problems.arrays import product
 
 
@@ -95,8 +85,8 @@ def move(
     if space.allowed is not None:
         possible &= row(space.allowed, here.place) & cell(space.allowed, bins.place, unit)
     energy = swapped(bins, index, landscape.item_data(space), jnp.unstack(delta_here, axis=1), at_there)[3]
-    energy += _estimated_lateness_penalty(space, table, unit, own, here, bins, own_terms)
-    gain, other = max_and_argmax(jnp.where(possible, noise - energy, -INFINITE))
+    energy += _estimated_lateness_penalty(space, lanes, unit, own_terms)
+    gain, other = rows.max_and_argmax(jnp.where(possible, noise - energy, -INFINITE))
 
     there = unpack(pick(lanes.bin_state, other))
     others, at_here = landscape.item_data(space, other), jnp.unstack(pick(delta_here, other), axis=1)
@@ -119,13 +109,13 @@ def move(
         return jnp.where(changed == here.place[:, None], at_here, values)
 
     first = jnp.arange(2)[None] == 0
-    rows = table_row(space, jnp.where(first, here.place, there.place))
+    both = table_row(space, jnp.where(first, here.place, there.place))
     signs = jnp.where(accepted, jnp.where(first, 1, -1), 0)[:, :, None, None]
-    table = jax.tree.map(lambda sums, change: scatter_add(sums, rows, signs * change[:, None]), table, shift)
+    table = jax.tree.map(lambda sums, change: scatter_add(sums, both, signs * change[:, None]), table, shift)
     return lanes._replace(
         bin_state=update(lanes.bin_state, pack(new_here), pack(new_there)),
         table=table,
-        pair_cost=update(lanes.pair_cost, row(table.pairs, rows[:, :1]), row(table.pairs, rows[:, 1:])),
+        pair_cost=update(lanes.pair_cost, row(table.pairs, both[:, :1]), row(table.pairs, both[:, 1:])),
         cost=lanes.cost + accepted * (at_here[COST] + at_there[COST]),
         num_moved=jnp.where(accepted, num_moved, lanes.num_moved),
     )
@@ -148,18 +138,14 @@ def _with_lateness(space: Landscape, bin_: BinState, place: Array, interference:
 
 
 def _estimated_lateness_penalty(
-    space: Landscape,
-    table: Interaction,
-    unit: Array,
-    own: ItemData,
-    here: BinState,
-    bins: BinState,
-    own_terms: Interaction,
+    space: Landscape, lanes: LaneState, unit: Array, own_terms: Interaction
 ) -> Array:
     """Each swap's penalty for lateness, judged by the two that move and by each bin's critical task."""
+    table, bins, here = lanes.table, unpack(lanes.bin_state), unpack(pick(lanes.bin_state, unit))
     if space.limit is None or table.interference is None or own_terms.interference is None:
         return jnp.float32(0)
-    index, others = jnp.arange(len(space.leader))[None], landscape.item_data(space)
+    index = jnp.arange(len(space.leader))[None]
+    own, others = landscape.item_data(space, unit), landscape.item_data(space)
 
     def exchanged(task: Array) -> Array:
         """How much later `task` is if the candidate takes the unit's place in its bin."""
@@ -168,7 +154,7 @@ def _estimated_lateness_penalty(
 
     stays = jnp.where(unit == here.critical_task, -1, here.lateness + exchanged(here.critical_task))
     remaining = row(table.interference, table_row(space, here.place)) - own_terms.interference
-    excess = min_over_points(remaining - row(space.limit, here.place))
+    excess = rows.min_over_points(remaining - row(space.limit, here.place))
     at_here = jnp.maximum(stays, excess * others.per_item)
 
     stays = jnp.where(index == bins.critical_task, -1, bins.lateness - exchanged(bins.critical_task))

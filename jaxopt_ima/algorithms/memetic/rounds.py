@@ -47,9 +47,8 @@ def draw_targets(draws: Draws, archive: Archive, quantile: Array) -> tuple[Array
     gaps = jnp.where(inside, jnp.minimum(gaps, _WIDEST_GAP) * 2**16 + 1, 0).astype(jnp.int32)
     edges = jnp.cumsum(jnp.where(inside, 2 * gaps + gaps.sum() // count, 0))
     position = (quantile - _LOW_END) * (edges[-1] / (1 - _LOW_END - _HIGH_END))
-    left = jnp.where(
-        quantile < _LOW_END, -1, jnp.minimum((edges[None] <= position).sum(1, keepdims=True), count - 1)
-    )
+    passed = (edges[None] <= position).sum(1, keepdims=True)
+    left = jnp.where(quantile < _LOW_END, -1, jnp.minimum(passed, count - 1))
     low = used[jnp.maximum(left, 0)]
     high = jnp.where(quantile > 1 - _HIGH_END, _NO_LIMIT, used[jnp.minimum(left + 1, count - 1)])
     between, side = draws.uniform((2, *quantile.shape))
@@ -64,9 +63,8 @@ def current_targets(schedule: RoundSchedule, archive: Archive) -> tuple[Array, A
     size = len(schedule.target)
     at_low_end = (jnp.arange(size)[:, None] < max(round(_LOW_END * size), 1)) & (archive.violation == 0)
     below_front = archive.utilization[0] * (1 - product(_LOW_END_STEP, schedule.temperature_factor))
-    return jnp.where(at_low_end, below_front, schedule.target), jnp.where(
-        at_low_end, _LOW_END_COST_WEIGHT, 1.0
-    )
+    cost_weight = jnp.where(at_low_end, _LOW_END_COST_WEIGHT, 1.0)
+    return jnp.where(at_low_end, below_front, schedule.target), cost_weight
 
 
 def exchange_bins(draws: Draws, space: Landscape, allocations: Array) -> Array:
@@ -113,8 +111,7 @@ def initial_allocations(draws: Draws, problem: AllocationProblem, size: int) -> 
         origin = jax.ops.segment_max(problem.origin, leader, problem.items)[leader, None]
         stays = origin >= 0
         if choices is not None and counts is not None:
-            stays &= ((choices == origin) & (jnp.arange(problem.bins)[None] < counts[:, None])).any(
-                1, keepdims=True
-            )
+            open_ = jnp.arange(problem.bins)[None] < counts[:, None]
+            stays &= ((choices == origin) & open_).any(1, keepdims=True)
         allocations = jnp.where(stays, origin, allocations)
     return allocations[leader]

@@ -58,11 +58,8 @@ def largest_cost(level: Level) -> int:
 def contents(level: Level, bin_: int, bits: Mapping[int, int], held: set[int], budget: Budget) -> Contents:
     """`bits` gives the bit of each item that has a choice; `held` are the items that can only lie here."""
     timing, limit = level.timing, move_limit(level)
-    items = [
-        item
-        for item in priority_order(level)
-        if item in held or (item in bits and bin_ in open_bins(level, [item]))
-    ]
+    possible = held | {item for item in bits if bin_ in open_bins(level, [item])}
+    items = [item for item in priority_order(level) if item in possible]
     resources = {"time": level.time, "memory": level.memory}
     rates = level.weight / level.time.size[bin_], (1 - level.weight) / level.memory.size[bin_]
     divisor = math.lcm(*(rate.denominator for rate in rates))
@@ -70,15 +67,8 @@ def contents(level: Level, bin_: int, bits: Mapping[int, int], held: set[int], b
     totals = [sum(resource.of(item, bin_) for item in items) + 1 for resource in resources.values()]
     wide = integers(max(2**31, divisor, sum((factor + 1) * total for factor, total in zip(factors, totals))))
     costly = integers(max(2**31, largest_cost(level)))
-    kinds = {
-        "mask": np.int64,
-        "moves": np.int32,
-        "time": wide,
-        "memory": wide,
-        "clock": costly,
-        "cost": costly,
-    }
-    sets = {name: np.zeros(1, kind) for name, kind in kinds.items()}
+    kinds = {"mask": np.int64, "moves": np.int32, "time": wide, "memory": wide}
+    sets = {name: np.zeros(1, kind) for name, kind in (kinds | {"clock": costly, "cost": costly}).items()}
     delays: dict[int, list[tuple[int, int]]] = {}
     for first, second, delay in level.delays:
         delays.setdefault(second, []).append((first, delay))
@@ -124,9 +114,8 @@ def contents(level: Level, bin_: int, bits: Mapping[int, int], held: set[int], b
     # A unit is here whole, or not at all.
     barred = sum({bits[item] for item in bits.keys() - set(items)})
     load = factors[0] * sets["time"] + factors[1] * sets["memory"]
-    return Contents(sets["mask"], load, sets["cost"], sets["moves"], divisor).where(
-        sets["mask"] & barred == 0
-    )
+    whole = sets["mask"] & barred == 0
+    return Contents(sets["mask"], load, sets["cost"], sets["moves"], divisor).where(whole)
 
 
 def _meets_deadline(

@@ -115,9 +115,8 @@ def _disjoint_pairs(bits: int) -> tuple[np.ndarray, np.ndarray]:
 def _views(bits: int, subset: int) -> tuple[tuple, tuple]:
     """In an array with an axis for each bit: the sets that avoid `subset`, and those joined with it."""
     inside = [subset >> bit & 1 for bit in reversed(range(bits))]
-    return tuple(0 if bit else slice(None) for bit in inside), tuple(
-        1 if bit else slice(None) for bit in inside
-    )
+    avoiding, joined = (tuple(side if bit else slice(None) for bit in inside) for side in (0, 1))
+    return avoiding, joined
 
 
 def _merge(first: np.ndarray, second: np.ndarray, out: np.ndarray, infinite: int, budget: Budget) -> None:

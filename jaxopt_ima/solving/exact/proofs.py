@@ -9,6 +9,8 @@ from jaxopt_ima.spec.checker import evaluate, plain
 from jaxopt_ima.spec.level import LEVELS, Group, Level
 from jaxopt_ima.spec.response import response_time
 
+_MOST_BIN_SETS = 200  # each costs a pass over the items
+
 
 @dataclasses.dataclass(frozen=True)
 class Proof:
@@ -21,12 +23,8 @@ class Proof:
 def quick_proof(level: Level) -> Proof | None:
     """A proof that takes no search, or None."""
     choices = {unit: open_bins(level, unit) for unit in units(level)}
-    proofs = itertools.chain(
-        _contradictory_rules(level, choices),
-        _fits_no_bin(level, choices),
-        _demand_exceeds_capacity(level, choices),
-        _demand_exceeds_deadline(level),
-    )
+    tests = _contradictory_rules, _fits_no_bin, _demand_exceeds_capacity
+    proofs = itertools.chain(*(test(level, choices) for test in tests), _demand_exceeds_deadline(level))
     return next(proofs, None)
 
 
@@ -80,13 +78,10 @@ def _demand_exceeds_capacity(level: Level, choices: dict[Group, Sequence[int]]) 
     everywhere = frozenset(range(len(level.bins)))
     confined: dict[frozenset[int], list[int]] = {}
     for unit, open_ in choices.items():
-        confined.setdefault(everywhere if len(open_) == len(everywhere) else frozenset(open_), []).extend(
-            unit
-        )
-    for bins in [
-        *sorted(confined.keys() - {everywhere}, key=lambda bins: (len(bins), sorted(bins)))[:200],
-        everywhere,
-    ]:
+        bins = everywhere if len(open_) == len(everywhere) else frozenset(open_)
+        confined.setdefault(bins, []).extend(unit)
+    smallest_first = sorted(confined.keys() - {everywhere}, key=lambda bins: (len(bins), sorted(bins)))
+    for bins in [*smallest_first[:_MOST_BIN_SETS], everywhere]:
         items = [item for others, members in confined.items() if others <= bins for item in members]
         for name, resource in (("time", level.time), ("memory", level.memory)):
             places = bins if resource.depends_on_bin else (0,)
@@ -124,7 +119,5 @@ def _demand_exceeds_deadline(level: Level) -> Iterator[Proof]:
             full += capacities.pop()
         if due > (possible := full + len(capacities) * timing.deadlines[task]):
             reason = f"the tasks due by {plain(timing.exact_deadlines[task])} take {plain(due * timing.tick)}"
-            yield Proof(
-                f"{reason}, and the partitions can do {plain(possible * timing.tick)} by then",
-                tuple(sorted(by_deadline[:count])),
-            )
+            reason += f", and the partitions can do {plain(possible * timing.tick)} by then"
+            yield Proof(reason, tuple(sorted(by_deadline[:count])))
