@@ -41,7 +41,7 @@ class Strategy(NamedTuple):
     step_path: Array  # (K, d)
 
 
-class State(NamedTuple):
+class ASESState(NamedTuple):
     key: Array
     generation: Array  # t
     bandit: Bandit
@@ -80,7 +80,7 @@ class ASES(PatchAttack):
     exploration_decay: float = traced(0.01, low=0)  # η
     memory: int = static(48, low=1)
 
-    def init(self, key: Array, goal: Goal) -> State:
+    def init(self, key: Array, goal: Goal) -> ASESState:
         count, size = self.grid(goal)[1].shape
         population = 4 + 3 * int(math.log(goal.image.size))  # λ
         zeros = jnp.zeros((count, size), jnp.float32)
@@ -93,9 +93,9 @@ class ASES(PatchAttack):
         shares = jnp.zeros(self.memory, jnp.float32)
         strategy = Strategy(zeros, zeros, zeros + 1, paths, shares, jnp.float32(self.step_size), zeros)
         cells, changes = jnp.zeros(population, jnp.int32), jnp.zeros((population, size), jnp.float32)
-        return State(key, jnp.int32(0), bandit, strategy, cells, changes, changes)
+        return ASESState(key, jnp.int32(0), bandit, strategy, cells, changes, changes)
 
-    def ask(self, state: State, goal: Goal) -> tuple[Array, State]:
+    def ask(self, state: ASESState, goal: Goal) -> tuple[Array, ASESState]:
         population, size = state.changes.shape
         key, draws = uniforms(state.key, population, 1 + size + self.memory)
         cells = to_choice(draws[:, 0], self.cell_probabilities(state))
@@ -112,7 +112,7 @@ class ASES(PatchAttack):
         candidates = paste(goal.image, corners, self.block(goal), clean + changes)
         return candidates, state._replace(key=key, cells=cells, changes=changes, noise=noise[:, :size])
 
-    def tell(self, state: State, margins: Array, goal: Goal) -> State:
+    def tell(self, state: ASESState, margins: Array, goal: Goal) -> ASESState:
         return state._replace(
             generation=state.generation + 1,
             bandit=self._reward(state.bandit, state.cells, margins),
@@ -127,7 +127,7 @@ class ASES(PatchAttack):
         offsets = np.indices(block)[:2].reshape(1, 2, -1)
         return corners.astype(np.int32), (offsets >= (starts - corners)[:, :, None]).all(1)
 
-    def cell_probabilities(self, state: State) -> Array:
+    def cell_probabilities(self, state: ASESState) -> Array:
         """The chance (K,) that a candidate of the next generation lies in each cell."""
         bandit, least = state.bandit, self.least_exploration
         exploration = least + (1 - least) * jnp.exp(-self.exploration_decay * state.generation)  # Eq. 14
@@ -158,7 +158,7 @@ class ASES(PatchAttack):
         preference = self.momentum * bandit.preference + (1 - self.momentum) * bandit.mean_reward  # Eq. 13
         return bandit._replace(preference=jnp.maximum(preference, 1e-20))
 
-    def _adapt(self, state: State, places: Array) -> Strategy:
+    def _adapt(self, state: ASESState, places: Array) -> Strategy:
         old, (population, size) = state.strategy, state.changes.shape
         weights = np.maximum(math.log((population + 1) / 2) - np.log(np.arange(1, population + 1)), 0)
         weights /= weights.sum()

@@ -21,7 +21,7 @@ GOLDEN_SECTION = 0.382  # the stride, as a share of all edits, that spreads any 
 COLOUR_BITS = 3  # further channels repeat the first three, lest the corners outnumber any budget
 
 
-class State(NamedTuple):
+class CornerSearchState(NamedTuple):
     key: Array
     spent: Array
     cursor: Array  # the next edit of the first phase
@@ -44,14 +44,16 @@ class CornerSearch(PixelAttack):
 
     shortlist: int = static(100, low=1)  # N
 
-    def init(self, key: Array, goal: Goal) -> State:
+    def init(self, key: Array, goal: Goal) -> CornerSearchState:
         key, start = uniforms(key)
         shortlist = jnp.zeros(min(self.shortlist, _edits(goal)), jnp.int32)
         margins = jnp.full(len(shortlist), jnp.inf, jnp.float32)
         cursor = to_index(start, _edits(goal))
-        return State(key, jnp.int32(0), cursor, shortlist, margins, jnp.zeros(GENERATION, jnp.int32))
+        return CornerSearchState(
+            key, jnp.int32(0), cursor, shortlist, margins, jnp.zeros(GENERATION, jnp.int32)
+        )
 
-    def ask(self, state: State, goal: Goal) -> tuple[Array, State]:
+    def ask(self, state: CornerSearchState, goal: Goal) -> tuple[Array, CornerSearchState]:
         slots, total = self.slots(goal), _edits(goal)
         stride = next(
             step for step in itertools.count(round(GOLDEN_SECTION * total)) if math.gcd(step, total) == 1
@@ -75,7 +77,7 @@ class CornerSearch(PixelAttack):
         candidates = jax.vmap(paint, (None, 0, 0))(goal.image, positions, colours)
         return candidates, state._replace(key=key, cursor=walk[-1], singles=walk[:-1])
 
-    def tell(self, state: State, margins: Array, goal: Goal) -> State:
+    def tell(self, state: CornerSearchState, margins: Array, goal: Goal) -> CornerSearchState:
         single = state.spent + jnp.arange(GENERATION) < self._first_phase(goal)
         pooled = jnp.concatenate([state.margins, jnp.where(single & ~jnp.isnan(margins), margins, jnp.inf)])
         best, places = jax.lax.top_k(-pooled, len(state.shortlist))

@@ -14,7 +14,7 @@ from jaxattack.attacks.score.sampling import to_index, to_normal, uniforms
 from jaxsweep.pytree import static, traced
 
 
-class State(NamedTuple):
+class OnePixelState(NamedTuple):
     key: Array
     evolution: Any  # evosax's state
     trials: Array  # (population, pixels, 2 + C): row, column and colour, each scaled to [0, 1] but unclipped
@@ -34,13 +34,13 @@ class OnePixel(PixelAttack):
     population_size: int = static(400, low=4)
     weight: float = traced(0.5, low=0, high=2)  # F
 
-    def init(self, key: Array, goal: Goal) -> State:
+    def init(self, key: Array, goal: Goal) -> OnePixelState:
         key, draws = uniforms(key, self.population_size, self.slots(goal), 2 + goal.image.shape[2])
         first = draws.at[..., 2:].set(0.5 + 0.5 * to_normal(draws[..., 2:]))
         evolution, unscored = _evolution(first.shape), jnp.full(len(first), jnp.inf, jnp.float32)
-        return State(key, evolution.init(key, first, unscored, self._parameters(evolution)), first)
+        return OnePixelState(key, evolution.init(key, first, unscored, self._parameters(evolution)), first)
 
-    def ask(self, state: State, goal: Goal) -> tuple[Array, State]:
+    def ask(self, state: OnePixelState, goal: Goal) -> tuple[Array, OnePixelState]:
         key, own = jax.random.split(state.key)
         evolution = _evolution(state.trials.shape)
         trials, _ = evolution.ask(own, state.evolution, self._parameters(evolution))
@@ -50,7 +50,7 @@ class OnePixel(PixelAttack):
         candidates = jax.vmap(paint, (None, 0, 0))(goal.image, positions, inside[..., 2:])
         return candidates, state._replace(key=key, trials=trials)
 
-    def tell(self, state: State, margins: Array, goal: Goal) -> State:
+    def tell(self, state: OnePixelState, margins: Array, goal: Goal) -> OnePixelState:
         evolution = _evolution(state.trials.shape)
         told, _ = evolution.tell(
             state.key, state.trials, margins, state.evolution, self._parameters(evolution)

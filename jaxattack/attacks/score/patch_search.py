@@ -54,7 +54,7 @@ REFINEMENT, TOO_LATE = 200, 0.3  # queries that refine a patch; with this share 
 COPY_MUTATIONS = 16  # what a copied content counts as having had already
 
 
-class State(NamedTuple):
+class PatchSearchState(NamedTuple):
     key: Array
     num_queries: Array
     statistics: probing.Statistics
@@ -94,10 +94,10 @@ class PatchSearch(PatchAttack):
     exploration: float = traced(0.33, low=0, high=1)
     step_size: float = traced(0.5, above=0)
 
-    def init(self, key: Array, goal: Goal) -> State:
+    def init(self, key: Array, goal: Goal) -> PatchSearchState:
         block, zero = self.block(goal), jnp.int32(0)
         places = goal.image.shape[0] - block[0] + 1, goal.image.shape[1] - block[1] + 1
-        return State(
+        return PatchSearchState(
             key=key,
             num_queries=zero,
             statistics=probing.prior(places),
@@ -110,7 +110,7 @@ class PatchSearch(PatchAttack):
             bands=jnp.zeros(POPULATION, jnp.int32),
         )
 
-    def ask(self, state: State, goal: Goal) -> tuple[Array, State]:
+    def ask(self, state: PatchSearchState, goal: Goal) -> tuple[Array, PatchSearchState]:
         key, draws = self._draw(state, goal)
         spent = state.num_queries
         first, left = spent == 0, self.queries - RESERVED - spent
@@ -135,7 +135,7 @@ class PatchSearch(PatchAttack):
             bands=jnp.where(textured[:, 0], draws.bands, -1),
         )
 
-    def tell(self, state: State, margins: Array, goal: Goal) -> State:
+    def tell(self, state: PatchSearchState, margins: Array, goal: Goal) -> PatchSearchState:
         scored, bandwidth = state.population._replace(gains=goal.clean_margin - margins), self.side(goal) / 2
         slot = state.num_queries % ARCHIVE
         archive = (jax.lax.dynamic_update_slice_in_dim(*pair, slot, 0) for pair in zip(state.archive, scored))
@@ -148,7 +148,7 @@ class PatchSearch(PatchAttack):
             archive=Patches(*archive),
         )
 
-    def _draw(self, state: State, goal: Goal) -> tuple[Array, Draws]:
+    def _draw(self, state: PatchSearchState, goal: Goal) -> tuple[Array, Draws]:
         block, split = self.block(goal), 9 + BAND_TOURNAMENT + CORNER_TOURNAMENT
         key, draws = uniforms(state.key, POPULATION, split + math.prod(block))
         role, operator, amount, turn, distance, waves, bands, places, noise = jnp.split(
@@ -161,7 +161,7 @@ class PatchSearch(PatchAttack):
         textures = unit(probing.dct_basis(bands, waves, block))
         return key, Draws(role, operator, amount, shifts, corners, bands, textures, unit(to_normal(noise)))
 
-    def _mutate(self, state: State, draws: Draws, goal: Goal) -> tuple[Array, Array]:
+    def _mutate(self, state: PatchSearchState, draws: Draws, goal: Goal) -> tuple[Array, Array]:
         """Corners (n, 2) and directions (n, d) near the parent's."""
         parent, age = state.elites.take(state.parent[None]), state.num_mutations[state.parent]
         distance = self.step_size * (LEAST_STEP + (1 - LEAST_STEP) / (1 + age / HALF_LIFE))
@@ -194,7 +194,7 @@ def _upper_confidence(gains: Array, num_mutations: Array, spent: ArrayLike, left
     return gains * (1 + jnp.sign(gains) * bonus * jnp.clip(left / REFINEMENT - TOO_LATE, 0, 1))
 
 
-def _select(state: State, scored: Patches, bandwidth: float) -> tuple[Patches, Array]:
+def _select(state: PatchSearchState, scored: Patches, bandwidth: float) -> tuple[Patches, Array]:
     """The next elites and their counts: (1 + λ) selection in the parent's lineage; a probe starts its own."""
     pool = Patches(*map(jnp.concatenate, zip(state.elites, scored)))
     family = jnp.concatenate([jnp.arange(LINEAGES) == state.parent, ~state.is_probe])

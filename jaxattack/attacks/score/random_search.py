@@ -10,7 +10,7 @@ from jax import Array
 from jaxattack.attacks.base import Goal, ScoreAttack
 
 
-class State(NamedTuple):
+class RandomSearchState(NamedTuple):
     key: Array
     step: Array
     best: Any
@@ -33,16 +33,16 @@ class RandomSearch(ScoreAttack):
     def render(self, solution: Any, goal: Goal) -> Array:
         """The image (H, W, C) that a solution stands for."""
 
-    def init(self, key: Array, goal: Goal) -> State:
+    def init(self, key: Array, goal: Goal) -> RandomSearchState:
         key, first = self.start(key, goal)
-        return State(key, jnp.int32(0), first, jnp.float32(jnp.inf), first)
+        return RandomSearchState(key, jnp.int32(0), first, jnp.float32(jnp.inf), first)
 
-    def ask(self, state: State, goal: Goal) -> tuple[Array, State]:
+    def ask(self, state: RandomSearchState, goal: Goal) -> tuple[Array, RandomSearchState]:
         key, proposal = self.propose(state.key, state.best, state.step, goal)
         proposal = optax.tree.where(state.step == 0, state.best, proposal)
         return self.render(proposal, goal)[None], state._replace(key=key, proposal=proposal)
 
-    def tell(self, state: State, margins: Array, goal: Goal) -> State:
+    def tell(self, state: RandomSearchState, margins: Array, goal: Goal) -> RandomSearchState:
         best, margin = optax.tree.where(
             margins[0] < state.margin, (state.proposal, margins[0]), (state.best, state.margin)
         )

@@ -26,7 +26,7 @@ class Variables(NamedTuple):
     steps: Array
 
 
-class State(NamedTuple):
+class ZOOState(NamedTuple):
     key: Array
     variables: Variables
     probed: Array  # ZOO's coordinates, or AutoZOOM's direction
@@ -67,11 +67,11 @@ class ZOO(_Estimating):
 
     coordinates: int = static(128, low=1)
 
-    def init(self, key: Array, goal: Goal) -> State:
+    def init(self, key: Array, goal: Goal) -> ZOOState:
         chosen = jnp.zeros(min(self.coordinates, goal.image.size), jnp.int32)
-        return State(key, _zeros(goal.image.size), chosen)
+        return ZOOState(key, _zeros(goal.image.size), chosen)
 
-    def ask(self, state: State, goal: Goal) -> tuple[Array, State]:
+    def ask(self, state: ZOOState, goal: Goal) -> tuple[Array, ZOOState]:
         key, draws = uniforms(state.key, goal.image.size)
         chosen = jax.lax.top_k(draws, len(state.probed))[1]
         offsets = self._probe(goal) * jnp.array([1, -1], jnp.float32)[None, :, None]
@@ -81,7 +81,7 @@ class ZOO(_Estimating):
             key=key, probed=chosen
         )
 
-    def tell(self, state: State, margins: Array, goal: Goal) -> State:
+    def tell(self, state: ZOOState, margins: Array, goal: Goal) -> ZOOState:
         old = jax.tree.map(lambda whole: whole[state.probed], state.variables)
         clean, probe = goal.image.ravel()[state.probed], self._probe(goal)
         span = jnp.minimum(probe, clean + old.values) + jnp.minimum(probe, 1 - clean - old.values)
@@ -105,18 +105,18 @@ class AutoZOOM(_Estimating):
     probe: float = traced(1e-3, above=0)
     reduction: int = static(4, low=1)
 
-    def init(self, key: Array, goal: Goal) -> State:
+    def init(self, key: Array, goal: Goal) -> ZOOState:
         height, width, channels = goal.image.shape
         variables = _zeros(math.ceil(height / self.reduction), math.ceil(width / self.reduction), channels)
-        return State(key, variables, variables.values)
+        return ZOOState(key, variables, variables.values)
 
-    def ask(self, state: State, goal: Goal) -> tuple[Array, State]:
+    def ask(self, state: ZOOState, goal: Goal) -> tuple[Array, ZOOState]:
         key, draws = uniforms(state.key, *state.probed.shape)
         values, direction = state.variables.values, to_sign(draws)
         pair = jnp.stack([values, values + self._probe(goal) * direction])
         return jax.vmap(_decode, (0, None))(pair, goal), state._replace(key=key, probed=direction)
 
-    def tell(self, state: State, margins: Array, goal: Goal) -> State:
+    def tell(self, state: ZOOState, margins: Array, goal: Goal) -> ZOOState:
         distance = jax.grad(lambda values: jnp.square(_decode(values, goal) - goal.image).sum())
         slope = (margins[1] - margins[0]) / self._probe(goal) * state.probed
         return state._replace(
