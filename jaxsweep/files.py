@@ -5,6 +5,7 @@ import csv
 import json
 import math
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -33,9 +34,9 @@ def atomic(path: StrPath, *, text: bool = False) -> Iterator[IO[Any]]:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Delete what `atomic` had begun in `folder` when a process was killed."""
+    """Delete what had been begun in `folder` when a process was killed."""
     for leftover in folder.glob(f".*{PARTIAL}"):
-        leftover.unlink()
+        shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
 
 
 def write_text(path: StrPath, text: str) -> None:

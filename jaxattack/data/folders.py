@@ -9,6 +9,7 @@ import numpy as np
 from jaxattack.data import arrays, photos, tables
 from jaxattack.data.dataset import Entry, RawData
 from jaxattack.data.listing import Listing, list_files
+from jaxattack.data.outputs import without_outputs
 from jaxsweep.errors import InputError
 
 SPLITS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
@@ -19,7 +20,9 @@ def read(source: Path, labels: Path | None, split: str, shape: arrays.Shape) -> 
     """The data in a folder or an archive, or beside a table of labels. No photo is decoded yet."""
     if source.is_file() and source.suffix.lower() in tables.SUFFIXES:
         source, labels = source.parent, source
-    listing = list_files(source)
+    everything = list_files(source)
+    own = without_outputs(everything)  # saved examples are data only where there is nothing else
+    listing = own if _having(own, photos.SUFFIXES + arrays.SUFFIXES) else everything
     pictures = _having(listing, photos.SUFFIXES)
     if labels:
         return _with_table(pictures, [Entry.of(labels)], split, required=True)

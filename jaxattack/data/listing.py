@@ -15,6 +15,7 @@ from typing import IO
 
 from jaxattack.data.dataset import Entry
 from jaxsweep.errors import InputError
+from jaxsweep.results import LEDGER
 
 Listing = dict[PurePosixPath, Entry]
 MAX_BYTES = 16 * 2**30  # that an archive may unpack to
@@ -22,7 +23,7 @@ MAX_FILES = 2_000_000
 
 
 def list_files(source: Path) -> Listing:
-    """Every file but hidden ones, by its path inside `source`."""
+    """Every file but hidden ones other than our ledgers, by its path inside `source`."""
     if source.is_dir():
         return _folder(source, PurePosixPath(), frozenset())
     try:
@@ -37,7 +38,7 @@ def list_files(source: Path) -> Listing:
 
 
 def _hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    return (name.startswith(".") and name != LEDGER) or name in ("__MACOSX", "@eaDir")
 
 
 def _folder(root: Path, inside: PurePosixPath, above: frozenset[Path]) -> Listing:
