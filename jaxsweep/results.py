@@ -155,7 +155,7 @@ class ResultFolder:
 
     def _is_input(self, name: str) -> bool:
         """An input folder covers its files only if it lies inside ours, where it is itself a result."""
-        places = [self.path / part for part in (name, *PurePosixPath(name).parents[:-1])]
+        places = [self.path / part for part in (PurePosixPath(name), *PurePosixPath(name).parents[:-1])]
         read = [Path(source).expanduser() for source in self.inputs if source]
         return any(source.exists() and place.samefile(source) for source in read for place in places)
 

@@ -14,7 +14,7 @@ from jaxsweep.errors import InputError, suggest
 from jaxsweep.files import to_json
 from jaxsweep.numbers import parse_value
 from jaxsweep.registry import parse_settings
-from jaxsweep.ui.cli import JsonOption, SeedOption, SetOption
+from jaxsweep.ui.cli import ForceOption, JsonOption, SeedOption, SetOption
 from jaxsweep.ui.terminal import print_table
 
 if TYPE_CHECKING:
@@ -62,12 +62,13 @@ def command(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write JSON, a CSV, the examples and a report here.")
     ] = None,
+    force: ForceOption = False,
 ) -> None:
     """Run one attack, and show its success against queries and where on the image its changes fell."""
+    from jaxattack.data.outputs import ATTACK_RESULTS
+
     if name not in list(ATTACKS):
         raise InputError(f"unknown attack {name!r}: {suggest(name, ATTACKS)}")
-    if out is not None and out.exists() and not out.is_dir():
-        raise InputError(f"--out must be a folder, but {out} is a file")
     options = {"epsilon": epsilon, "radius": radius, "tau": tau, "ssim": ssim, "queries": queries}
     options |= {"patch": patch, "pixels": pixels, "steps": steps}
     options["norm"] = norm and norm.lower().removeprefix("l")
@@ -80,8 +81,7 @@ def command(
     if not indices.size:
         raise InputError(f"every image has the label {wanted} already: choose another --target")
     subject = subject.take(indices).quantized() if quantize else subject.take(indices)
-    if out is not None:  # an unwritable folder should show before the work, not after it
-        out.mkdir(parents=True, exist_ok=True)
+    results = inputs.reserve(out, force, ATTACK_RESULTS)
 
     import jax
 
@@ -91,14 +91,16 @@ def command(
     summary: dict[str, Any] = {"version": FORMAT_VERSION, "model": subject.model_name}
     summary |= {"data": subject.data_name, "attack": name, "seed": seed, "target": wanted, **clean}
     summary |= _findings(subject, indices, method, result)
+    if results:
+        from jaxattack.reports.attack import write_attack
+
+        with results.replacing(ATTACK_RESULTS) as staging:
+            write_attack(staging, summary, subject, result, wanted)
     if json:
         print(to_json(summary))
     else:
         _show(summary)
     if out is not None:
-        from jaxattack.reports.attack import write_attack
-
-        write_attack(out, summary, subject, result, wanted)
         print(f"The report is {out / 'report.html'}", file=sys.stderr)
     if result.interruption is not None:
         left = summary["statuses"].get("interrupted", 0)

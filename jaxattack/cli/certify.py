@@ -7,9 +7,8 @@ import typer
 
 from jaxattack.cli.evaluate import parse_epsilons, parse_norm
 from jaxattack.cli.options import Inputs, with_inputs
-from jaxsweep.errors import InputError
 from jaxsweep.files import to_json, write_csv, write_json
-from jaxsweep.ui.cli import JsonOption
+from jaxsweep.ui.cli import ForceOption, JsonOption
 from jaxsweep.ui.terminal import print_table
 
 if TYPE_CHECKING:
@@ -48,14 +47,14 @@ def command(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write certificates.json and certificates.csv here.")
     ] = None,
+    force: ForceOption = False,
 ) -> None:
     """Prove, for each image, a radius within which no change alters its class."""
+    from jaxattack.data.outputs import CERTIFICATES
+
     order, epsilons = parse_norm(norm), parse_epsilons(epsilon) or []
-    if out is not None and out.exists() and not out.is_dir():
-        raise InputError(f"--out must be a folder, but {out} is a file")
     subject = inputs.open(batch_size=batch_size)
-    if out is not None:  # an unwritable folder should show before the work, not after it
-        out.mkdir(parents=True, exist_ok=True)
+    results = inputs.reserve(out, force, CERTIFICATES)
 
     from jaxattack.driver.certification import certify_subject
 
@@ -63,17 +62,15 @@ def command(
         subject, order, method, box, inner, memory and memory * 2**20, progress=True, interruptible=True
     )
     summary = _summary(subject, certificate, box, epsilons)
+    if results:
+        rows = summary["results"]
+        with results.replacing(CERTIFICATES) as staging:
+            write_json(staging / "certificates.json", summary)
+            write_csv(staging / "certificates.csv", list(rows[0]), [row.values() for row in rows])
     if json:
         print(to_json(summary))
     else:
         _show(summary)
-    if out is not None:
-        write_json(out / "certificates.json", summary)
-        write_csv(
-            out / "certificates.csv",
-            list(summary["results"][0]),
-            [row.values() for row in summary["results"]],
-        )
     if "interrupted" in certificate.status:
         raise typer.Exit(130)
 

@@ -11,7 +11,7 @@ from jaxattack.cli.options import Inputs, with_inputs
 from jaxsweep.errors import InputError
 from jaxsweep.files import to_json
 from jaxsweep.numbers import parse_value
-from jaxsweep.ui.cli import JsonOption, SeedOption
+from jaxsweep.ui.cli import ForceOption, JsonOption, SeedOption
 from jaxsweep.ui.terminal import print_table
 
 MANY_IMAGES = 2000
@@ -48,14 +48,14 @@ def command(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write JSON, a CSV, the examples and a report here.")
     ] = None,
+    force: ForceOption = False,
 ) -> None:
     """Bracket each image's distance to a misclassification, and report certified and attacked accuracy."""
+    from jaxattack.data.outputs import ATTACK_RESULTS
+
     order, epsilons, least = parse_norm(norm), parse_epsilons(epsilon), _share(fail_under)
-    if out is not None and out.exists() and not out.is_dir():
-        raise InputError(f"--out must be a folder, but {out} is a file")
     subject = inputs.open(batch_size=batch_size)
-    if out is not None:  # an unwritable folder should show before the work, not after it
-        out.mkdir(parents=True, exist_ok=True)
+    results = inputs.reserve(out, force, ATTACK_RESULTS)
     if inputs.limit is None and len(subject.labels) > MANY_IMAGES:
         print(
             f"Evaluating all {len(subject.labels):,} images; --limit 200 gives a first look.", file=sys.stderr
@@ -77,12 +77,13 @@ def command(
         progress=True,
     )
     summary = evaluation.summary()
+    if results:
+        evaluation.save(results)
     if json:
         print(to_json(summary))
     else:
         _show(summary, Norm.of(order).name)
     if out is not None:
-        evaluation.save(out)
         print(f"The report is {out / 'report.html'}", file=sys.stderr)
     if least is not None:
         # The default sizes run from harmless to ruinous, so only the middle one is judged.

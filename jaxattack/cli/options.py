@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from jaxsweep.numbers import parse_numbers
+from jaxsweep.results import ResultFolder, ResultKind
 
 if TYPE_CHECKING:
     from jaxattack.driver.subject import Subject
@@ -97,6 +99,14 @@ class Inputs(DataOptions):
         return open_subject(
             self.model if model is None else model, self.data, given, data, self.allow_chance, batch_size
         )
+
+    def reserve(self, out: Path | None, force: bool, kind: ResultKind) -> ResultFolder | None:
+        """The folder for results of this kind, refused now if it would be after the work."""
+        if out is None:
+            return None
+        results = ResultFolder(out, force, [self.model, self.data, self.labels])
+        results.reserve(kind)
+        return results
 
 
 def with_inputs(command: Callable[..., None]) -> Callable[..., None]:

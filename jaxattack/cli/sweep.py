@@ -8,8 +8,9 @@ from jaxattack.attacks import ATTACKS
 from jaxattack.cli.options import DEFAULT_MODEL, Inputs, with_inputs
 from jaxsweep.errors import InputError
 from jaxsweep.registry import parse_settings, parse_vary
+from jaxsweep.results import ResultFolder
 from jaxsweep.runs import command as shared
-from jaxsweep.ui.cli import JsonOption, SeedOption, SetOption
+from jaxsweep.ui.cli import ForceOption, JsonOption, SeedOption, SetOption
 
 
 @with_inputs
@@ -39,6 +40,7 @@ def command(
     coordinator: shared.CoordinatorOption = None,
     processes: shared.ProcessesOption = None,
     process: shared.ProcessOption = None,
+    force: ForceOption = False,
 ) -> None:
     """Run attacks over a grid of models, parameters and seeds, into a folder that resumes."""
     axes, fixed = parse_vary(vary), parse_settings(settings)
@@ -67,7 +69,7 @@ def command(
         vary=axes,
         batch_size=batch_size,
         quantize=quantize,
-        out=out,
+        out=ResultFolder(out, force),
         chunk_size=chunk_size,
         progress=True,
     )

@@ -37,9 +37,7 @@ def write_attack(
 
     pictures = {}
     for name, draw in (("curve", draw_curve), ("map", draw_map)):
-        if summary[name] is None:
-            (folder / f"{name}.png").unlink(missing_ok=True)  # an earlier attack's
-        else:
+        if summary[name] is not None:
             figure = draw(summary[name])
             save_figure(folder / f"{name}.png", figure)
             pictures[name] = figure_uri(figure)

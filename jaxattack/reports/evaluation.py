@@ -70,11 +70,14 @@ class Evaluation:
             ],
         }
 
-    def save(self, folder: StrPath) -> None:
-        """Write evaluation.json, images.csv, report.html and examples/*.png."""
+    def save(self, folder: StrPath, *, force: bool = False) -> None:
+        """Write evaluation.json, images.csv, report.html and examples/*.png, in place of earlier results.
+
+        Without `force`, a file there that is not our own unchanged output raises InputError.
+        """
         from jaxattack.reports.evaluation_files import write_evaluation  # matplotlib is slow to import
 
-        write_evaluation(folder, self)
+        write_evaluation(folder, self, force)
 
     def _certified(self, epsilon: float) -> np.ndarray:
         return self.bracket.correct & (self.bracket.lower >= epsilon)

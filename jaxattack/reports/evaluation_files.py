@@ -8,9 +8,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from jaxattack.core.norms import Norm
+from jaxattack.data.outputs import ATTACK_RESULTS
 from jaxattack.reports.evaluation import Evaluation
 from jaxattack.reports.examples import save_examples, to_eight_bits, to_png
 from jaxsweep.files import StrPath, write_csv, write_json
+from jaxsweep.results import ResultFolder
 from jaxsweep.ui.pages import figure_uri, new_figure, png_uri, write_page
 
 GALLERY = 12
@@ -19,8 +21,14 @@ _COLUMNS = "index file label label_name predicted correct status lower upper adv
 _PNG_COLUMNS = "png png_class png_distance"
 
 
-def write_evaluation(folder: StrPath, evaluation: Evaluation) -> None:
-    folder, found, summary = Path(folder), evaluation.bracket, evaluation.summary()
+def write_evaluation(folder: StrPath, evaluation: Evaluation, force: bool = False) -> None:
+    """Replace the results in `folder` as a whole. `force` also replaces what is not our unchanged output."""
+    with ResultFolder.of(folder, force).replacing(ATTACK_RESULTS) as staging:
+        _write(staging, evaluation)
+
+
+def _write(folder: Path, evaluation: Evaluation) -> None:
+    found, summary = evaluation.bracket, evaluation.summary()
     write_json(folder / "evaluation.json", summary)
     subject, pngs = evaluation.subject, _write_examples(folder / "examples", evaluation)
     columns = zip(

@@ -1,7 +1,6 @@
 """Adversarial examples as PNG files that are still adversarial when they are read back."""
 
 import io
-import re
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ from jaxattack.driver.subject import Subject
 from jaxsweep.files import StrPath, atomic
 
 PNG_CHANNELS = (1, 2, 3, 4)
-_NAME = re.compile(r"\d{5,}_\d+_as_\d+\.png")
 _ROUNDING_PASSES = 14
 
 
@@ -61,7 +59,6 @@ def save_examples(
 
     Each file is decoded and classified alone first, and is left out unless it is still adversarial.
     `predicted` spares a black box those calls: it gives classes already confirmed on these very 8-bit images.
-    Files so named that an earlier run left in `folder` are removed: this model may classify them rightly.
     """
     folder, labels, saved = Path(folder), subject.labels, {}
     scorer = scorer_for(subject.model, examples.shape[1:], batch_size=1)
@@ -78,8 +75,4 @@ def save_examples(
             saved[row] = f"{row:05d}_{labels[row]}_as_{taken_for}.png", taken_for
             with atomic(folder / saved[row][0]) as file:
                 file.write(png)
-    current = {name for name, _ in saved.values()}
-    for path in folder.glob("*.png"):
-        if _NAME.fullmatch(path.name) and path.name not in current:
-            path.unlink()
     return saved

@@ -1,9 +1,13 @@
 """`jaxopt-ima check`."""
 
+import json
+import sys
+
 import typer
 
 from jaxopt_ima.cli import options
-from jaxsweep.ui.cli import JsonOption
+from jaxsweep.results import ResultFolder
+from jaxsweep.ui.cli import ForceOption, JsonOption
 
 
 def command(
@@ -15,19 +19,28 @@ def command(
     max_moves: options.MovesOption = None,
     as_json: JsonOption = False,
     out: options.ReportOption = None,
+    force: ForceOption = False,
 ) -> None:
     """Verify an allocation in exact arithmetic: each broken rule, and each task's slack."""
+    from jaxopt_ima.formats.documents import read_text
     from jaxopt_ima.reports import summary
     from jaxopt_ima.reports.design import write_results
-    from jaxopt_ima.solving.choice import parse_picks
+    from jaxopt_ima.solving.choice import choose, parse_picks
     from jaxopt_ima.solving.saved import check, read_allocation
     from jaxopt_ima.spec.level import LEVELS
     from jaxsweep.files import to_json
 
-    system = options.open_system(file, column)
-    places, solution = read_allocation(system, allocation, parse_picks(pick or ()))
+    system, picks = options.open_system(file, column), parse_picks(pick or ())
+    places, solution = read_allocation(system, allocation, picks)
     design = check(system, places, **options.move_limit(system, earlier, max_moves))
-    written = write_results(out, design, solution) if out else []
+    document = None
+    if out and solution and pick and design and allocation.parent.resolve() == out.resolve():
+        # The folder's own solution must not go on naming another pick.
+        document = json.loads(read_text(allocation))
+        chosen = choose(solution, {kind: str(at) for kind, at in document.get("picked", {}).items()} | picks)
+        document |= {"picked": {kind: at + 1 for kind, at in chosen.items()}, "design": design.allocation}
+    results = out and ResultFolder(out, force, [file, allocation, earlier])
+    written = write_results(results, design, solution, document=document) if results else []
     if as_json:
         print(to_json(design.document()))
     else:
@@ -37,6 +50,6 @@ def command(
             utilization, cost = map(summary.shown, result.objectives)
             print(f"{LEVELS[kind].title}: utilization {utilization}, {summary.label(level.cost_name)} {cost}")
         print("Feasible: every rule holds." if design else f"Not feasible:\n{options.broken_rules(design)}")
-        if written:
-            print(f"Wrote to {out}: {', '.join(path.name for path in written)}")
+        if out:
+            options.print_written(out, written, design, sys.stdout)
     raise typer.Exit(0 if design.feasible else 1)

@@ -10,7 +10,8 @@ from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.cli.options import ColumnOption, OptionalSystemArgument, open_system
 from jaxsweep.files import to_json
 from jaxsweep.registry import parse_settings
-from jaxsweep.ui.cli import JsonOption, SeedOption, SetOption
+from jaxsweep.results import ResultFolder
+from jaxsweep.ui.cli import ForceOption, JsonOption, SeedOption, SetOption
 from jaxsweep.ui.terminal import print_table
 
 
@@ -33,6 +34,7 @@ def command(
     seed: SeedOption = 0,
     as_json: JsonOption = False,
     out: Annotated[Path | None, typer.Option(help="A folder for the tables, the plots and a page.")] = None,
+    force: ForceOption = False,
 ) -> None:
     """Compare algorithms over many runs: hypervolume, gap, Wilcoxon tests and plots."""
     from jaxopt_ima.formats.documents import read_document
@@ -43,13 +45,13 @@ def command(
     fixed = {"population_size": population, "generations": generations, **parse_settings(settings)}
     import jax
 
-    from jaxopt_ima.reports.comparison import HEADER, table, write_comparison
+    from jaxopt_ima.reports.comparison import COMPARISON, HEADER, table, write_comparison
     from jaxopt_ima.spec.level import LEVELS
     from jaxopt_ima.study.comparison import PAPER, compare
 
     methods = ALGORITHMS.build_all(algorithm or PAPER, fixed)
-    if out:  # a folder that can't be made is reported before the runs, not after
-        out.mkdir(parents=True, exist_ok=True)
+    if results := out and ResultFolder(out, force, [file, reference]):
+        results.reserve(COMPARISON)
     comparison = compare(
         jax.random.key(seed),
         system,
@@ -60,6 +62,8 @@ def command(
         levels=level,
         progress=True,
     )
+    if results:
+        write_comparison(comparison, results)
     if as_json:
         print(to_json(comparison.document()))
     else:
@@ -68,7 +72,5 @@ def command(
                 f"{LEVELS[compared.level].title}: hypervolume over {runs} runs", HEADER, table(compared)
             )
             print(textwrap.fill(compared.note, 100), end="\n\n")
-    if out:
-        write_comparison(comparison, out)
     if not as_json:
         print(f"Wrote comparison.html, its plots and tables in {out}" if out else "--out DIR adds the plots.")

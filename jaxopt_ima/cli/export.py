@@ -8,6 +8,8 @@ import typer
 
 from jaxopt_ima.cli import options
 from jaxsweep.errors import InputError
+from jaxsweep.results import ResultFolder, write_file
+from jaxsweep.ui.cli import ForceOption
 
 
 def command(
@@ -26,8 +28,10 @@ def command(
         Path | None,
         typer.Option(help="A folder, or for one node a file with an extension. By default standard output."),
     ] = None,
+    force: ForceOption = False,
 ) -> None:
     """Write a node's ARINC 653 XML, or another kernel's format, from a feasible allocation."""
+    from jaxopt_ima.reports.design import DESIGN, digest
     from jaxopt_ima.reports.export import configuration, file_names
     from jaxopt_ima.solving.choice import parse_picks
     from jaxopt_ima.solving.saved import check, read_allocation
@@ -55,13 +59,16 @@ def command(
     if system.partitions[0].memory and not system.units.memory:
         print(f"{file}: units.memory is not set, so memory is taken to be in bytes", file=sys.stderr)
     if out is None:
-        sys.stdout.buffer.write(texts[nodes[0]].encode())
+        sys.stdout.write(texts[nodes[0]])
         return
     names = file_names([row.name for row in system.nodes], template)
-    paths = {name: out / names[name] if folder else out for name in nodes}
-    inputs = {source.resolve() for source in (file, allocation, Path(template))}
-    if clash := next((path for path in paths.values() if path.resolve() in inputs), None):
-        raise InputError(f"{clash} is an input of this command; choose another --out")
-    for name, path in paths.items():
-        write_text(path, texts[name])
-        print(f"Wrote {path}")
+    inputs = [file, allocation, Path(template)]
+    if not folder:
+        write_file(out, texts[nodes[0]], force=force, inputs=inputs)
+    else:
+        kind = DESIGN._replace(patterns=() if node else tuple(names.values()))
+        with ResultFolder(out, force, inputs).replacing(kind, digest(design)) as staging:
+            for name, text in texts.items():
+                write_text(staging / names[name], text)
+    for name in nodes:
+        print(f"Wrote {out / names[name] if folder else out}")

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from jaxsweep.errors import InputError
-from jaxsweep.files import to_json, write_json
-from jaxsweep.ui.cli import SeedOption
+from jaxsweep.files import to_json
+from jaxsweep.results import write_file
+from jaxsweep.ui.cli import ForceOption, SeedOption
 
 
 def command(
@@ -19,6 +20,7 @@ def command(
     rules: Annotated[bool, typer.Option("--rules", help="Add together, allowed, replicas and cap.")] = False,
     seed: SeedOption = 0,
     out: Annotated[Path | None, typer.Option(help="A .json or .yaml file; else standard output.")] = None,
+    force: ForceOption = False,
 ) -> None:
     """Make up a system of any size that is sure to have an allocation."""
     from jaxopt_ima.spec.generator import planted
@@ -27,6 +29,6 @@ def command(
         raise InputError(f"--out takes a .json or .yaml file, not {out}")
     system, _ = planted(seed, tasks, partitions, nodes, slack, periodic, rules)
     if out:
-        write_json(out, system)
+        write_file(out, to_json(system) + "\n", force=force)
     else:
         print(to_json(system))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
@@ -86,6 +86,13 @@ def print_loads(design: "Design") -> None:
     print_rows("Moves", design.moves)
     if design.origin and not design.moves:
         print("Nothing moves.\n")
+
+
+def print_written(out: Path, written: Sequence[Path], design: "Design", stream: TextIO) -> None:
+    """Say what `--out` got, and whether the design in it is an earlier one."""
+    print(f"Wrote to {out}: {', '.join(path.name for path in written)}", file=stream)
+    if not design.feasible and (out / "allocation.json").exists():
+        print(f"{out / 'allocation.json'} and its tables, of an earlier design, were kept.", file=stream)
 
 
 def broken_rules(design: "Design", most: int | None = None) -> str:

@@ -1,15 +1,16 @@
 """`jaxopt-ima solve`."""
 
 import sys
-import tempfile
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jaxopt_ima.cli import options
+from jaxsweep.errors import InputError
 from jaxsweep.registry import parse_settings
-from jaxsweep.ui.cli import JsonOption, SeedOption, SetOption
+from jaxsweep.results import ResultFolder
+from jaxsweep.ui.cli import ForceOption, JsonOption, SeedOption, SetOption
 
 if TYPE_CHECKING:
     from jaxopt_ima.solving.solution import Solution
@@ -36,18 +37,18 @@ def command(
     max_moves: options.MovesOption = None,
     as_json: JsonOption = False,
     out: options.ReportOption = None,
+    force: ForceOption = False,
 ) -> None:
     """Find both Pareto fronts, and recommend one design."""
-    from jaxopt_ima.reports.design import write_results
+    from jaxopt_ima.reports.design import DESIGN, write_results
     from jaxopt_ima.solving.choice import allocation_of, choose, parse_picks
     from jaxopt_ima.solving.saved import check
-    from jaxsweep.files import to_json, write_json
+    from jaxsweep.files import to_json
 
     system, picks = options.open_system(file, column), parse_picks(pick or ())
     limit = options.move_limit(system, earlier, max_moves)
-    if out:  # learn now, not after the search, that nothing can be written
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
+    if results := out and ResultFolder(out, force, [file, earlier]):
+        results.reserve(DESIGN)
 
     from jaxopt_ima.solving.solver import solve
 
@@ -56,22 +57,23 @@ def command(
         seed, system, algorithm, parameters=parameters, time_limit=time_limit, progress=True, **limit
     )
     document = solution.document()
-    saved = out and out / ("solution.json" if solution.feasible else "no_solution.json")
-    if saved:  # first as it is, so that a wrong --pick loses no search
-        write_json(saved, document)
-    chosen = choose(solution, picks, limit.get("origin"))
+    try:
+        chosen, wrong_pick = choose(solution, picks, limit.get("origin")), None
+    except InputError as error:  # the search is saved all the same
+        chosen, wrong_pick = choose(solution, {}, limit.get("origin")), error
     design = check(system, allocation_of(solution, chosen), **limit)
     document["picked"] = {kind: index + 1 for kind, index in chosen.items()}
     document["design"] = design.allocation if design.feasible else None
     document |= {"moves": design.moves} if limit else {}
+    written = write_results(results, design, solution, document=document) if results else []
+    if wrong_pick:
+        raise wrong_pick
     if as_json:
         print(to_json(document))
     else:
         _print(solution, chosen, design)
-    if saved:
-        write_json(saved, document)
-        names = [path.name for path in (saved, *write_results(saved.parent, design, solution))]
-        print(f"Wrote to {out}: {', '.join(names)}", file=sys.stderr if as_json else sys.stdout)
+    if out:
+        options.print_written(out, written, design, sys.stderr if as_json else sys.stdout)
     if as_json and solution.feasible and not design.feasible:
         print(f"The chosen design breaks:\n{options.broken_rules(design, 20)}", file=sys.stderr)
     raise typer.Exit(0 if design.feasible else 1)

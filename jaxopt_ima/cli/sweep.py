@@ -8,8 +8,9 @@ import typer
 from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.cli.options import ColumnOption, open_system
 from jaxsweep.registry import parse_settings, parse_vary
+from jaxsweep.results import ResultFolder
 from jaxsweep.runs import command as shared
-from jaxsweep.ui.cli import JsonOption, SeedOption, SetOption
+from jaxsweep.ui.cli import ForceOption, JsonOption, SeedOption, SetOption
 
 
 def command(
@@ -34,6 +35,7 @@ def command(
     coordinator: shared.CoordinatorOption = None,
     processes: shared.ProcessesOption = None,
     process: shared.ProcessOption = None,
+    force: ForceOption = False,
 ) -> None:
     """Run algorithms over a grid of systems, parameters and seeds, into a folder that resumes."""
     files = files or []
@@ -55,7 +57,7 @@ def command(
         seeds=seeds,
         vary=axes,
         levels=level,
-        out=out,
+        out=ResultFolder(out, force),
         chunk_size=chunk_size,
         progress=True,
     )

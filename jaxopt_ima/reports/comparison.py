@@ -9,11 +9,16 @@ import numpy as np
 
 from jaxopt_ima.spec.level import LEVELS
 from jaxopt_ima.study.comparison import Comparison, LevelComparison
-from jaxsweep.files import write_csv, write_json
+from jaxsweep.files import StrPath, write_csv, write_json
+from jaxsweep.results import ResultFolder, ResultKind
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_PLOTS = (f"{level}-{plot}.png" for level in LEVELS for plot in ("boxes", "convergence"))
+COMPARISON = ResultKind(
+    "comparison", ("comparison.json", "comparison.html", "table.csv", "runs.csv", *_PLOTS)
+)
 HEADER = ["Algorithm", "Feasible", "Min", "Max", "Mean", "Deviation", "Gap", "p", "Test", "Evaluations"]
 
 
@@ -36,8 +41,13 @@ def table(level: LevelComparison) -> list[list[str]]:
     return rows
 
 
-def write_comparison(comparison: Comparison, folder: Path) -> None:
+def write_comparison(comparison: Comparison, folder: StrPath, *, force: bool = False) -> None:
     """Write comparison.json, table.csv, runs.csv, two pictures for each level, and comparison.html."""
+    with ResultFolder.of(folder, force).replacing(COMPARISON) as staging:
+        _write(comparison, staging)
+
+
+def _write(comparison: Comparison, folder: Path) -> None:
     from jaxsweep.ui.pages import figure_uri, save_figure, write_page
 
     levels = comparison.levels.values()

@@ -1,5 +1,6 @@
 """What `--out` writes: the allocation, CSV tables and one self-contained HTML page."""
 
+import hashlib
 from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
@@ -10,26 +11,58 @@ from jaxopt_ima.solving.solution import LevelSolution, Solution
 from jaxopt_ima.spec.checker import plain
 from jaxopt_ima.spec.design import FORMAT_VERSION, Design, Row
 from jaxopt_ima.spec.level import LEVELS
-from jaxsweep.files import StrPath, write_csv, write_json
+from jaxsweep.files import StrPath, to_json, write_csv, write_json
+from jaxsweep.results import ResultFolder, ResultKind
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+NO_DESIGN = ResultKind("no design", ("no_solution.json", "least_violating.json", "report.html"))
+_TABLES = ("task_results.csv", "partition_results.csv", "node_results.csv", "windows.csv")
+DESIGN = ResultKind(
+    "design", ("solution.json", "allocation.json", *_TABLES, *NO_DESIGN.patterns), outdates=(NO_DESIGN.name,)
+)
 TIGHTEST = 10  # tasks that the report shows unfolded
 TICKS = 4  # intervals on a Gantt chart's axis
 
 
-def write_results(folder: StrPath, design: Design, solution: Solution | None = None) -> list[Path]:
-    """Write the files and return their paths. A design that breaks a rule replaces no allocation or table.
+def write_results(
+    folder: StrPath,
+    design: Design,
+    solution: Solution | None = None,
+    *,
+    document: Mapping[str, Any] | None = None,
+    force: bool = False,
+) -> list[Path]:
+    """Replace the design in a folder as a whole, and return the new files' paths.
 
-    No name is that of an input table, so the folder may be the one that holds the system.
+    An allocation that breaks a rule is no design: it replaces only the report and an earlier such allocation.
 
     Args:
-        folder: Gets `allocation.json`, the CSV tables and `report.html`.
+        folder: Gets `allocation.json`, the CSV tables and `report.html`. It may also hold the system.
         design: As `check` gives it.
         solution: As `solve` gives it, for the fronts in the report.
+        document: To save as `solution.json`, or as `no_solution.json` if `solution` has no front.
+        force: Also replace files that are not our own unchanged output; else they raise InputError.
     """
-    allocation = Path(folder) / ("allocation.json" if design.feasible else "least_violating.json")
+    kind, subject = (DESIGN, digest(design)) if design.feasible else (NO_DESIGN, "")
+    with ResultFolder.of(folder, force).replacing(kind, subject) as staging:
+        written = _write_design(staging, design, solution)
+        if document and solution is not None:
+            written.insert(0, staging / ("solution.json" if solution.feasible else "no_solution.json"))
+            write_json(written[0], document)
+    return [Path(folder) / path.name for path in written]
+
+
+def digest(design: Design) -> str:
+    """What tells one design from another. Units are left out, since `export` may add them."""
+    places = {kind: sorted(bins.items()) for kind, bins in design.allocation.items() if kind in LEVELS}
+    content = [design.system.model_dump_json(exclude={"units"}), sorted(places.items()), design.window_rows()]
+    return hashlib.sha256(to_json(content).encode()).hexdigest()
+
+
+def _write_design(folder: Path, design: Design, solution: Solution | None) -> list[Path]:
+    allocation = folder / ("allocation.json" if design.feasible else "least_violating.json")
     write_json(allocation, {"version": FORMAT_VERSION, **design.allocation})
     written = [allocation]
     tables = {

@@ -21,6 +21,7 @@ from jax.experimental import multihost_utils
 from jaxsweep.devices import even_size
 from jaxsweep.errors import InputError
 from jaxsweep.files import StrPath, remove_partial_files, to_json, write_json
+from jaxsweep.results import ResultFolder
 from jaxsweep.runs.folder import CHUNKS, FORMAT, MANIFEST, RESULTS, Chunk, Sweep, read_manifest, write_chunk
 from jaxsweep.runs.job import RUNS, Job, Tables
 from jaxsweep.ui.terminal import Advance, progress_bar
@@ -53,9 +54,10 @@ def run(job: Job, out: StrPath | None, chunk_size: int | None = None, progress: 
             while jax.process_count() > 1 and not chunk.path.exists():
                 time.sleep(POLL_SECONDS)
         if out is not None and jax.process_index() == 0:
-            from jaxsweep.runs.summary import write_results
+            from jaxsweep.runs.summary import SUMMARY, write_results
 
-            write_results(sweep, job)
+            with ResultFolder.of(out).replacing(SUMMARY) as staging:
+                write_results(staging, sweep, job)
     return sweep
 
 

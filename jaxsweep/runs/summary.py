@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +10,14 @@ from matplotlib.figure import Figure
 from scipy.special import ndtri, stdtrit
 
 from jaxsweep.files import write_csv
+from jaxsweep.results import ResultKind
 from jaxsweep.runs.folder import RESULTS, Sweep
 from jaxsweep.runs.job import Job
 from jaxsweep.ui.pages import figure_uri, new_figure, save_figure, write_page
 
 QUANTILE = 0.975  # for intervals of 95%
 MOST_LINES = 12  # more panels, or more entries in a legend, can't be read
+SUMMARY = ResultKind("sweep")
 
 
 class Estimate(NamedTuple):
@@ -37,25 +40,25 @@ class CellSummary(NamedTuple):
         return {**self.labels, "runs": self.runs, **numbers}
 
 
-def write_results(sweep: Sweep, job: Job) -> None:
+def write_results(folder: Path, sweep: Sweep, job: Job) -> None:
     """Write results.csv, summary.csv, summary.html and a plot for each varied parameter."""
     header = list(next(sweep.parts())[1])
     lines = (
         line for _, rows in sweep.parts() for line in zip(*(column.tolist() for column in rows.values()))
     )
-    write_csv(sweep.folder / RESULTS, header, lines)
+    write_csv(folder / RESULTS, header, lines)
 
     cells = sweep.summary = summarize(sweep, job)
     documents = [cell.document() for cell in cells]
-    write_csv(sweep.folder / "summary.csv", list(documents[0]), (list(each.values()) for each in documents))
+    write_csv(folder / "summary.csv", list(documents[0]), (list(each.values()) for each in documents))
     plots = {}
     for name in job.varied:
         figure = _plot(cells, name, job)
-        save_figure(sweep.folder / f"summary-{name}.png", figure)
+        save_figure(folder / f"summary-{name}.png", figure)
         plots[name] = figure_uri(figure)
     header, rows = table(cells)
     context = {"title": f"{job.kind} sweep", "header": header, "rows": rows, "plots": plots, "note": job.note}
-    write_page(sweep.folder / "summary.html", "jaxsweep", "summary.html", **context)
+    write_page(folder / "summary.html", "jaxsweep", "summary.html", **context)
 
 
 def table(cells: Sequence[CellSummary]) -> tuple[list[str], list[list[Any]]]:
