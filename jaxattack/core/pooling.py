@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxattack.core.convolution import Geometry, Pair, window_taps
+from jaxattack.core.windows import Geometry, Pair, window_taps
 
 
 def max_pool(maps: Array, window: Pair, geometry: Geometry) -> Array:

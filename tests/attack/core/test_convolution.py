@@ -91,3 +91,28 @@ def test_max_pool_and_its_gradient_equal_reduce_window(window, geometry):
     # In a flat region, the tied pixels share a window's gradient; they don't each get all of it.
     value, gradient = both(max_pool, np.ones_like(maps))
     assert gradient.sum() == 2 * value
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_every_convolution_of_a_gradient_runs_in_full_precision(platform):
+    images, kernel = draw((2, 8, 8, 4), (3, 3, 4, 5))
+    both = jax.value_and_grad(lambda *both: (convolve(*both, Geometry()) ** 2).sum(), (0, 1))
+    text = jax.jit(both).trace(images, kernel).lower(lowering_platforms=(platform,)).as_text()
+    convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
+    assert [line.count("precision HIGHEST") for line in convolutions] == [2, 2, 2]
+
+
+def test_forward_mode_and_shard_map_with_shared_weights():
+    images, kernel, *tangents = draw(*[(2, 5, 5, 2), (3, 3, 2, 3)] * 2)
+    mesh, split = jax.sharding.Mesh(jax.devices()[:1], "images"), jax.P("images")
+
+    @jax.jit(static_argnums=0)
+    def derivatives(function):
+        def layer(images, kernel):
+            return function(images, kernel, Geometry((2, 1), SAME))
+
+        sharded = jax.shard_map(layer, mesh=mesh, in_specs=(split, jax.P()), out_specs=split)
+        gradient = jax.grad(lambda *both: jnp.sin(sharded(*both)).sum(), (0, 1))(images, kernel)
+        return jax.jvp(layer, (images, kernel), tuple(tangents)), gradient
+
+    assert_close(derivatives(convolve), derivatives(plain))
