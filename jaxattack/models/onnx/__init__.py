@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxattack.models.onnx.conventions import read_conventions
-from jaxattack.models.onnx.reading import Unsupported, read_graph
+from jaxattack.models.onnx.reading import Unsupported, read_graph, read_model
 from jaxsweep.errors import InputError
 
 if TYPE_CHECKING:
@@ -30,9 +30,10 @@ def load_onnx(
     mean, deviation: a normalisation of pixels in [0, 1] that the file expects to have been done.
     output: the name of the scores, where there are several outputs.
     black_box: True runs the file in onnxruntime and False never does. By default that happens only if
-        the importer lacks an operation, which the `BlackBox` then names.
+        the importer lacks an operation or a form of one, which the `BlackBox` then names.
     """
-    graph = read_graph(path, output)
+    file = read_model(path)
+    graph = read_graph(path, output, file)
     conventions = read_conventions(graph, layout, input_range, mean, deviation)
     name = path.name
     if not black_box:
@@ -52,4 +53,4 @@ def load_onnx(
         raise InputError("black_box=True needs onnxruntime: pip install onnxruntime")
     from jaxattack.models.onnx.runtime import as_black_box
 
-    return as_black_box(path, graph, conventions, name)
+    return as_black_box(file, graph, conventions, name)

@@ -21,6 +21,7 @@ PAIRWISE = {
     **{"Equal": "equal", "Greater": "greater", "GreaterOrEqual": "greater_equal", "Less": "less"},
     **{"LessOrEqual": "less_equal", "And": "logical_and", "Or": "logical_or"},
 }
+WRAPPING = ("Add", "Sub", "Mul")
 ACTIVATIONS: dict[str, Callable[[Call, Any], Any]] = {
     "Relu": lambda call, x: jax.nn.relu(x),
     "LeakyRelu": lambda call, x: jax.nn.leaky_relu(x, call.get("alpha", 0.01)),
@@ -56,15 +57,17 @@ def _activation(call: Call, x: Any) -> Any:
 
 @rule(*PAIRWISE, takes="all")
 def _pairwise(call: Call, *inputs: Any) -> Any:
-    if "axis" in call.attributes:
-        raise call.lacks("the broadcasting of opsets before 7")
+    if call.operation in WRAPPING and len({value.dtype.kind == "f" for value in inputs}) > 1:
+        raise call.lacks("integer pixels or levels")  # which are held as floats, and so would not wrap around
     return functools.reduce(getattr(call.xp, PAIRWISE[call.operation]), _aligned(*inputs))
 
 
 @rule("Div", takes="all")
 def _divide(call: Call, x: Any, y: Any) -> Any:
     x, y = _aligned(x, y)
-    return call.xp.trunc(x / y).astype(x.dtype) if x.dtype.kind in "iu" else x / y
+    if y.dtype.kind not in "iu":
+        return x / y
+    return ((x - call.xp.fmod(x, y)) // y).astype(x.dtype)  # towards 0
 
 
 @rule("Mod", takes="all")
@@ -98,16 +101,6 @@ def _clip(call: Call, x: Any, low: Any = None, high: Any = None) -> Any:
     return x if high is None else call.xp.minimum(x, np.ravel(high)[0].item())
 
 
-@rule("DequantizeLinear")
-def _dequantize(call: Call, x: Any, scale: Any, zero: Any = None) -> Any:
-    if call.get("block_size"):
-        raise call.lacks("blocks")
-    shape = [-1 if axis == call.get("axis", 1) % x.ndim else 1 for axis in range(x.ndim)]
-    return (
-        x.astype(np.float32) - (0 if zero is None else zero.astype(np.float32).reshape(shape))
-    ) * scale.reshape(shape)
-
-
 @rule("MatMul")
 def _matmul(call: Call, x: Any, y: Any) -> Any:
     if y.ndim <= 2 or x.ndim == 1:
@@ -120,9 +113,11 @@ def _gemm(call: Call, x: Any, y: Any, bias: Any = None) -> Any:
     def scaled(array: Any, attribute: str) -> Any:
         return array if call.get(attribute, 1) == 1 else array * call.get(attribute)
 
-    x = x.reshape(len(x), -1)  # old exporters left the flattening to Gemm
-    product = scaled((x.T if call.get("transA") else x) @ (y.T if call.get("transB") else y), "alpha")
-    return product if bias is None else product + with_rank(scaled(bias, "beta"), 2)
+    x = x.reshape(len(x), -1) if call.opset < 13 else x  # old exporters left the flattening to Gemm
+    if y.ndim != 2 or (x.ndim != 2 and call.get("transA")):
+        raise call.lacks("a transposed or second factor that is no matrix")
+    product = scaled(call.xp.dot(x.T if call.get("transA") else x, y.T if call.get("transB") else y), "alpha")
+    return product if bias is None else product + with_rank(scaled(bias, "beta"), product.ndim)
 
 
 @rule("Einsum")
@@ -133,15 +128,17 @@ def _einsum(call: Call, *inputs: Any) -> Any:
 @rule(*REDUCTIONS, "ReduceL2", takes="raw")
 def _reduce(call: Call, x: Any, axes: Any = None) -> Any:
     axes = call.known(axes, "axes")
-    if not axes and call.get("noop_with_empty_axes"):
-        return x
-    axes = tuple(axis % x.ndim for axis in axes or range(x.ndim))
+    every = () if call.get("noop_with_empty_axes") else range(x.ndim)
+    axes = tuple(axis % x.ndim for axis in axes or every)
     array = x.array if isinstance(x, Maps) else x
     over = tuple(call.axis(axis, x.ndim) for axis in axes)
     if call.operation == "ReduceL2":
         reduced = call.xp.sqrt((array * array).sum(over, keepdims=True))
+    elif not array.size:
+        raise call.lacks("an empty input")
     else:
         reduced = getattr(array, REDUCTIONS[call.operation])(over, keepdims=True)
+    reduced = reduced.astype(array.dtype)
     reduced = Maps(reduced) if isinstance(x, Maps) else reduced
     return reduced if call.get("keepdims", 1) else logical(reduced).squeeze(axes)
 

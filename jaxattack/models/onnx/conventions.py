@@ -1,6 +1,7 @@
 """How an ONNX file wants its images: the order of the axes, and the range of the pixels."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ from jaxsweep.errors import InputError
 
 TO_CHANNELS_FIRST = (0, 3, 1, 2)
 TO_CHANNELS_LAST = (0, 2, 3, 1)
+USUAL_SIDES = (224, 32, 28)
+SHORTEST_FLAT_IMAGE = 16  # numbers; a shorter vector is no image, and keeps the shape that the file gives it
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 # A graph's own normalisation is meant for 0-255 if it divides by more than 16, the geometric mean of the two
 # ranges, or if it subtracts a mean that pixels in [0, 1] can't come near.
@@ -20,15 +23,40 @@ LARGEST_UNIT_DIVISOR, LARGEST_UNIT_MEAN = 16, 4
 
 @dataclasses.dataclass(frozen=True)
 class Conventions:
-    """The file's input is `pixels * scale + offset`, by channel, in this layout and with `rank` axes."""
+    """The file's input is `pixels * scale + offset`, by channel, in this layout."""
 
     layout: str | None  # None only for flat inputs, where grey images need none
-    rank: int
+    declared: tuple[int | None, ...]  # the input's axes after the batch's; None where any size will do
+    flat: bool  # whether an image is one row of numbers, whatever axes of size 1 surround it
     batch: int | None  # if fixed
-    shape: tuple[int, ...] | None  # (H, W, C), if fixed
     scale: tuple[float, ...]
     offset: tuple[float, ...]
     assumed_range: bool  # neither the file nor an option said what the pixels' range is
+
+    @property
+    def sides(self) -> tuple[int | None, ...]:
+        """(H, W, C), with None where the file leaves it open."""
+        if self.flat:
+            return None, None, None
+        first, *others = self.declared
+        return (*others, first) if len(others) == 2 and self.layout == "nchw" else (*self.declared, 1)[:3]
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """(H, W, C), if fixed."""
+        return tuple(side for side in self.sides if side) if all(self.sides) else None
+
+    @property
+    def size(self) -> int:
+        """The numbers in an image, or 0 if that is open."""
+        return math.prod(side or 0 for side in self.declared)
+
+    def likely_shapes(self) -> list[tuple[int, ...]]:
+        """Shapes (H, W, C) that the file may take."""
+        if self.flat and self.size:
+            return [(self.size // len(self.scale), 1, len(self.scale))]
+        guesses = [(side, side, channels) for side in USUAL_SIDES for channels in (3, 1)]
+        return list(dict.fromkeys(tuple(map(lambda a, b: a or b, self.sides, guess)) for guess in guesses))
 
     def normalise(self, images: Any) -> Any:
         """NumPy or JAX images (N, H, W, C), in the file's units."""
@@ -42,14 +70,18 @@ class Conventions:
 
     def arrange(self, images: Any) -> Any:
         """NumPy or JAX images (N, H, W, C), with the file's axes."""
-        if self.layout is None and images.shape[3] > 1:
+        if self.flat and self.layout is None and images.shape[3] > 1:
             raise InputError(
                 "the model takes flat rows: say how colours are ordered with --layout nchw or nhwc"
             )
-        if self.rank == 3:
+        if len(self.declared) == 2 and not self.flat:
             return images[..., 0]
         images = images.transpose(TO_CHANNELS_FIRST) if self.layout == "nchw" else images
-        return images.reshape(len(images), -1) if self.rank == 2 else images
+        if not self.flat:
+            return images
+        if self.size not in (0, size := math.prod(images.shape[1:])):
+            raise InputError(f"the model takes rows of {self.size} numbers, but these images have {size}")
+        return images.reshape(len(images), *(side or -1 for side in self.declared))
 
 
 def read_conventions(
@@ -64,13 +96,9 @@ def read_conventions(
         raise InputError(f"{graph.name} takes an input of shape {declared}, which is not a batch of images")
     if layout is not None and (layout := str(layout).lower()) not in ("nchw", "nhwc"):
         raise InputError(f"layout must be 'nchw' or 'nhwc', not {layout!r}")
-    sides: tuple[int | None, ...] = (None,)
-    if len(declared) == 4:
+    flat = len(declared) == 2 or _is_flattened_vector(graph, declared[1:])
+    if len(declared) == 4 and not flat:
         layout = layout or _layout(graph, declared)
-        sides = (*declared[2:], declared[1]) if layout == "nchw" else declared[1:]
-    elif len(declared) == 3:
-        sides = (*declared[1:], 1)
-    shape = tuple(side for side in sides if side) if all(sides) else None
 
     if input_range not in (None, 1, 255):
         raise InputError(f"input_range must be 1 or 255, not {input_range!r}")
@@ -85,12 +113,36 @@ def read_conventions(
         raise InputError("mean and deviation must each be one number, or one for each channel") from None
     if not (mean.size and np.isfinite([mean, deviation]).all() and (deviation > 0).all()):
         raise InputError("mean must be finite and deviation above 0")
-    if white == 1 and mean.max() > 1:
+    if mean.max() > 1:
+        advice = ",".join(f"{value / 255:.4g}" for value in mean)
         raise InputError(
-            "mean is above 1: give mean and deviation for pixels in [0, 1], or add --input-range 255"
+            f"mean is of pixels in [0, 1], whatever the input range: if yours is in 0-255, give {advice}, "
+            "and either divide the deviation by 255 too or add --input-range 255"
         )
-    scale, offset = tuple(((white or 1) / deviation).tolist()), tuple((-mean / deviation).tolist())
-    return Conventions(layout, len(declared), declared[0], shape, scale, offset, white is None)
+    scale = (white or 1) / deviation
+    offset = -mean * scale - (128 if graph.input_dtype == np.int8 else 0)
+    if graph.input_dtype.kind in "iu" and (normalised or white != 255):
+        raise InputError(
+            f"{graph.name} takes whole pixel levels ({graph.input_dtype}), so nothing can scale them"
+        )
+    # Such a file scales by the range of its batch, which would make an image's scores depend on the others.
+    alone = any(node.operation == "DynamicQuantizeLinear" for node in graph.nodes)
+    batch = declared[0] or (1 if alone else None)
+    return Conventions(
+        layout, declared[1:], flat, batch, tuple(scale.tolist()), tuple(offset.tolist()), white is None
+    )
+
+
+def _is_flattened_vector(graph: OnnxGraph, sides: tuple[int | None, ...]) -> bool:
+    """Whether the input has one long axis, as (784, 1) has, and is reshaped before anything but scaling."""
+    long = [side for side in sides if side != 1]
+    steps = (node.operation for node, _ in _preprocessing_nodes(graph))
+    first = next((step for step in steps if step not in (*ARITHMETIC, "Cast", "Identity")), None)
+    return (
+        len(long) == 1
+        and (long[0] or 0) >= SHORTEST_FLAT_IMAGE
+        and first in ("Flatten", "Reshape", "Squeeze")
+    )
 
 
 def _preprocessing_nodes(graph: OnnxGraph) -> Iterator[tuple[OnnxNode, int]]:

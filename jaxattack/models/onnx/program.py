@@ -11,13 +11,17 @@ import numpy as np
 from jax import Array
 
 from jaxattack.core.model import Model
-from jaxattack.models.onnx import arithmetic, shaping, spatial  # noqa: F401 (they register their rules)
+from jaxattack.models.onnx import arithmetic, classical, quantization, shaping, spatial  # noqa: F401
 from jaxattack.models.onnx.conventions import Conventions
 from jaxattack.models.onnx.reading import OnnxGraph, OnnxNode, Unsupported
 from jaxattack.models.onnx.tensors import RULES, Call, Maps, channels_last, logical
 from jaxsweep.errors import InputError
 
 LARGEST_STATIC = 8  # floats in a constant that is compiled in, since it may be a limit or a scale of sizes
+
+
+class NodeFailed(Unsupported):
+    """A rule failed on its inputs: either the file is wrong, or it uses a form that the rule doesn't know."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,18 +43,23 @@ class Program:
 
     def _scores(self, weights: dict[str, Array], images: Array) -> Array:
         graph, conventions = self.graph, self.conventions
-        as_maps = conventions.rank == 4 and conventions.layout == "nchw"
-        values = {
-            **graph.constants,
-            **weights,
-            graph.input: Maps(images) if as_maps else conventions.arrange(images),
-        }
-        for node in graph.nodes:
-            values.update(_run(graph, node, values))
-        return jnp.reshape(logical(values[graph.output]), (len(images), -1))
+        as_maps = len(conventions.declared) == 3 and not conventions.flat and conventions.layout == "nchw"
+        scores = interpret(graph, weights, Maps(images) if as_maps else conventions.arrange(images))
+        return jnp.reshape(scores, (len(images), -1))
 
 
-def as_model(graph: OnnxGraph, conventions: Conventions, name: str) -> Model:
+def interpret(graph: OnnxGraph, weights: dict[str, Any], inputs: Any) -> Any:
+    """The graph's output, given its weights and its input in ONNX's order or as `Maps`."""
+    values = {**graph.constants, **weights, graph.input: inputs}
+    for node in graph.nodes:
+        values.update(_run(graph, node, values))
+    if graph.output not in values:
+        raise Unsupported(f"{graph.name}: the ONNX importer lacks that output of {node.operation}")
+    return logical(values[graph.output])
+
+
+def split_weights(graph: OnnxGraph) -> tuple[OnnxGraph, dict[str, np.ndarray]]:
+    """The simplified graph with only the constants that are compiled in, and the others."""
     if missing := sorted({node.operation for node in graph.nodes} - RULES.keys()):
         raise Unsupported(f"{graph.name}: the ONNX importer lacks {', '.join(missing)}")
     graph = _lay_out_weights(_fold_batch_norms(_fold_constants(graph)))
@@ -59,22 +68,40 @@ def as_model(graph: OnnxGraph, conventions: Conventions, name: str) -> Model:
     weights = {
         name: static.pop(name)
         for name, array in list(static.items())
-        if array.dtype.kind == "f" and array.size > LARGEST_STATIC
+        if array.dtype in (np.float32, np.int8, np.uint8) and array.size > LARGEST_STATIC
     }
-    graph = dataclasses.replace(graph, constants=static)
-    constants = [(name, array.shape, array.dtype, array.tobytes()) for name, array in static.items()]
+    return dataclasses.replace(graph, constants=static), weights
+
+
+def as_model(graph: OnnxGraph, conventions: Conventions, name: str) -> Model:
+    """Raises `Unsupported` if the importer lacks an operation, or a form of one."""
+    graph, weights = split_weights(graph)
+    constants = [(name, array.shape, array.dtype, array.tobytes()) for name, array in graph.constants.items()]
     digest = hashlib.sha256(repr((dataclasses.replace(graph, name="", constants={}), constants)).encode())
     program = Program(graph, conventions, digest.hexdigest())
-    if conventions.shape:  # so that what is lacking shows now
-        example = jax.ShapeDtypeStruct((conventions.batch or 1, *conventions.shape), jnp.float32)
-        jax.eval_shape(program, weights, example)
+    _try_out(program, weights)
     return Model(program, jax.device_put(weights), conventions.shape, name=name)
+
+
+def _try_out(program: Program, weights: dict[str, np.ndarray]) -> None:
+    """Trace the program, so that what is lacking shows while onnxruntime can still take over."""
+    for shape in program.conventions.likely_shapes():
+        example = jax.ShapeDtypeStruct((program.conventions.batch or 1, *shape), jnp.float32)
+        try:
+            jax.eval_shape(program, weights, example)
+            return
+        except InputError as error:
+            # Where the size is only a guess, it may be what an operation fails on.
+            if type(error) is Unsupported or program.conventions.shape or program.conventions.size:
+                raise
 
 
 def _run(graph: OnnxGraph, node: OnnxNode, values: dict[str, Any]) -> dict[str, Any]:
     """The node's outputs."""
     function, takes = RULES[node.operation]
     try:
+        if "axis" in node.attributes and "broadcast" in node.attributes:
+            raise Unsupported(f"{node.operation} with the broadcasting of opsets before 7")
         inputs = [values[name] if name else None for name in node.inputs]
         given = [value for value in inputs if value is not None]
         deciding = given if takes == "all" else given[:1]
@@ -92,20 +119,21 @@ def _run(graph: OnnxGraph, node: OnnxNode, values: dict[str, Any]) -> dict[str, 
         raise Unsupported(
             f"{graph.name}: the ONNX importer lacks {error}, which {node.operation} needs"
         ) from None
-    except (TypeError, ValueError, IndexError) as error:
+    except (TypeError, ValueError, IndexError, ArithmeticError) as error:
         cause = str(error).splitlines()[0]
-        raise InputError(
+        raise NodeFailed(
             f"{graph.name}: {node.operation} fails on its way to {node.outputs[0]!r}: {cause}"
         ) from error
 
     results = results if isinstance(results, list) else [results]
     results = [np.asarray(result) if np.isscalar(result) else result for result in results]
-    return dict(zip(node.outputs, map(Maps, results) if last and takes != "raw" else results))
+    results = list(map(Maps, results)) if last and takes != "raw" else results
+    return {name: result for name, result in zip(node.outputs, results) if result is not None}
 
 
 def _as_float32(array: Any) -> np.ndarray:
     array = np.asarray(logical(array))
-    return array if array.dtype.kind in "biu" else array.astype(np.float32, copy=False)
+    return array if array.dtype.kind in "biuO" else array.astype(np.float32, copy=False)
 
 
 def _fold_constants(graph: OnnxGraph) -> OnnxGraph:
@@ -146,7 +174,7 @@ def _lay_out_weights(graph: OnnxGraph) -> OnnxGraph:
     """Transpose kernels once, instead of in every call."""
     constants, nodes = dict(graph.constants), []
     for node in graph.nodes:
-        kernel = constants.get(node.inputs[1]) if node.operation in ("Conv", "Gemm") else None
+        kernel = constants.get(node.inputs[1]) if node.operation in ("Conv", "ConvInteger", "Gemm") else None
         if kernel is not None and (kernel.ndim == 4 or node.attributes.get("transB")):
             name = f"{node.inputs[1]} transposed"
             constants[name] = np.ascontiguousarray(kernel.transpose(*range(2, kernel.ndim), 1, 0))

@@ -1,6 +1,7 @@
 """An ONNX file as plain nodes and NumPy constants."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
-from onnx import helper, numpy_helper
+from onnx import external_data_helper, helper, numpy_helper
 
 from jaxsweep.errors import InputError, suggest
 
@@ -41,7 +42,8 @@ class OnnxGraph:
     opset: int
 
 
-def read_graph(path: Path, output: str | None = None) -> OnnxGraph:
+def read_model(path: Path) -> onnx.ModelProto:
+    """The file with its external weights read in, its functions inlined, and no closing ZipMap."""
     try:
         model = onnx.load(path, "protobuf", load_external_data=False)
     except DecodeError:
@@ -50,8 +52,42 @@ def read_graph(path: Path, output: str | None = None) -> OnnxGraph:
         raise InputError(f"{path} is damaged, or not an ONNX file")
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
+    attached = [attribute.t for node in model.graph.node for attribute in node.attribute]
+    for tensor in filter(external_data_helper.uses_external_data, [*model.graph.initializer, *attached]):
+        _read_external(path, tensor)
+    outputs = {given.name: given for given in model.graph.output}
+    for node in model.graph.node:
+        if node.op_type == "ZipMap" and node.output[0] in outputs:  # scikit-learn's dict of scores by class
+            node.CopyFrom(helper.make_node("Identity", node.input, node.output))
+            if not any(entry.domain in STANDARD_DOMAINS for entry in model.opset_import):
+                model.opset_import.append(helper.make_opsetid("", 13))
+            outputs[node.output[0]].type.CopyFrom(helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None))
+    return model
+
+
+def _read_external(path: Path, tensor: onnx.TensorProto) -> None:
+    """The file may name only what is in its folder. That may be a link, as in the Hub's cache."""
     try:
-        onnx.load_external_data_for_model(model, str(path.parent))  # refuses files outside that folder
+        place = external_data_helper.ExternalDataInfo(tensor)
+        file = path.parent / place.location
+        if Path(place.location).is_absolute() or ".." in Path(place.location).parts:
+            raise ValueError(f"{place.location} is outside its folder")
+        if not file.is_file():  # a link to the model alone leaves its weights beside the original
+            file = path.resolve().parent / place.location
+        if not file.is_file():
+            raise ValueError(f"{place.location} is missing")
+        size = min(place.length or math.inf, file.stat().st_size)
+        tensor.raw_data = np.fromfile(file, np.uint8, int(size), offset=place.offset or 0).tobytes()
+    except ValueError as error:
+        raise InputError(f"{path}: can't read the weights: {error}") from None
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]
+
+
+def read_graph(path: Path, output: str | None = None, model: onnx.ModelProto | None = None) -> OnnxGraph:
+    """The graph of the file at `path`, or of its `model` if that has been read."""
+    model = model or read_model(path)
+    try:
         constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
         nodes = [_node(node) for node in model.graph.node]
     except (onnx.checker.ValidationError, ValueError, TypeError) as error:
@@ -77,7 +113,19 @@ def read_graph(path: Path, output: str | None = None) -> OnnxGraph:
         (entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), default=1
     )
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    return OnnxGraph(path.name, needed[::-1], constants, inputs[0].name, shape, dtype, scores, opset)
+    nodes = [_with_type(node, constants) for node in reversed(needed)]
+    return OnnxGraph(path.name, nodes, constants, inputs[0].name, shape, dtype, scores, opset)
+
+
+def _with_type(node: OnnxNode, constants: dict[str, np.ndarray]) -> OnnxNode:
+    """Note the type that a node takes from a constant, since constants are about to become float32."""
+    position, attribute = {"QuantizeLinear": (2, "output_dtype"), "CastLike": (1, "to")}.get(
+        node.operation, (0, "")
+    )
+    if not attribute or (example := constants.get("".join(node.inputs[position:]))) is None:
+        return node
+    kind = helper.np_dtype_to_tensor_dtype(example.dtype)
+    return dataclasses.replace(node, attributes=node.attributes | {attribute: kind})
 
 
 def _node(node: onnx.NodeProto) -> OnnxNode:

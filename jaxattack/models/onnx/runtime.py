@@ -1,8 +1,7 @@
 """An ONNX file as a `BlackBox`, run by onnxruntime."""
 
-from pathlib import Path
-
 import numpy as np
+import onnx
 import onnxruntime
 
 from jaxattack.core.batching import map_batches
@@ -14,7 +13,7 @@ from jaxsweep.errors import InputError
 LOCAL_PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
 
 
-def as_black_box(path: Path, graph: OnnxGraph, conventions: Conventions, name: str) -> BlackBox:
+def as_black_box(file: onnx.ModelProto, graph: OnnxGraph, conventions: Conventions, name: str) -> BlackBox:
     """Run the file on a local device: never through a provider that sends images elsewhere."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors are raised as well
@@ -22,7 +21,7 @@ def as_black_box(path: Path, graph: OnnxGraph, conventions: Conventions, name: s
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     local = [provider for provider in LOCAL_PROVIDERS if provider in onnxruntime.get_available_providers()]
     try:
-        session = onnxruntime.InferenceSession(path, options, providers=local)
+        session = onnxruntime.InferenceSession(file.SerializeToString(), options, providers=local)
     except Exception as error:  # its exceptions share no other base
         raise InputError(f"{name}: onnxruntime can't load it: {str(error).splitlines()[0]}") from None
 

@@ -25,9 +25,11 @@ def _dropout(call: Call, x: Any, ratio: Any = None, training: Any = None) -> Any
 
 @rule("Cast", "CastLike", takes="first")
 def _cast(call: Call, x: Any, like: Any = None) -> Any:
-    dtype = helper.tensor_dtype_to_np_dtype(call.get("to")) if like is None else logical(like).dtype
-    if dtype.kind not in "biu":
+    dtype = helper.tensor_dtype_to_np_dtype(call.get("to")) if call.get("to") else logical(like).dtype
+    if dtype in (np.float16, np.float32, np.float64):
         return x.astype(np.float32)  # half and double precision run as float32
+    if dtype.kind not in "biu":
+        raise call.lacks(f"the type {dtype.name}")
     return x.astype(dtype if call.constant or dtype.itemsize < 8 else np.int32)
 
 
@@ -120,6 +122,7 @@ def _slice(
     axes, steps = call.known(axes, "axes") or range(len(starts)), call.known(steps) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps):
         axis = call.axis(axis, x.ndim)
+        start = max(start, -x.shape[axis])  # Python would give a backward slice from there no elements
         start, end, step = slice(start, end, step).indices(x.shape[axis])
         if call.constant or step < 0:
             x = x[(slice(None),) * axis + (slice(start, end if end >= 0 else None, step),)]
@@ -134,6 +137,8 @@ def _pad(call: Call, x: Any, pads: Any = None, value: Any = None, axes: Any = No
     margins = [(0, 0)] * x.ndim
     for axis, before, after in zip(axes, pads, pads[len(axes) :]):
         margins[call.axis(axis, x.ndim)] = before, after
+    if min(pads) < 0 and (call.constant or call.get("mode", "constant") != "constant"):
+        raise call.lacks("negative margins")
     if call.get("mode", "constant") != "constant":
         return call.xp.pad(x, margins, call.get("mode"))
     filler = np.ravel(call.known(value, "value", 0)).astype(x.dtype)[0]

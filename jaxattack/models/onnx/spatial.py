@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxattack.core.convolution import Geometry, Pair, convolve
+from jaxattack.core.convolution import convolve, convolve_transposed
 from jaxattack.core.pooling import max_pool, sum_pool
+from jaxattack.core.windows import Geometry, Pair, dilated
 from jaxattack.models.onnx.tensors import Call, Maps, channels_last, logical, rule
 
 
@@ -41,11 +42,35 @@ def _convolution(call: Call, x: Any, kernel: Any, bias: Any = None) -> Maps:
     return Maps(maps if bias is None else maps + bias.reshape(1, 1, 1, -1))
 
 
+@rule("ConvTranspose", takes="raw")
+def _transposed_convolution(call: Call, x: Any, kernel: Any, bias: Any = None) -> Maps:
+    maps, kernel = _maps(call, x), logical(kernel).transpose(2, 3, 1, 0)
+    strides, dilations = tuple(call.get("strides", (1, 1))), tuple(call.get("dilations", (1, 1)))
+    pads, automatic = call.get("pads", (0, 0, 0, 0)), call.get("auto_pad", "NOTSET")
+    sizes, margins = [], []
+    for axis, side in enumerate(maps.shape[1:3]):
+        full = dilated(side, strides[axis]) + dilated(kernel.shape[axis], dilations[axis]) - 1
+        full += call.get("output_padding", (0, 0))[axis]
+        before, size = pads[axis], full - pads[axis] - pads[axis + 2]
+        if call.get("output_shape") or automatic.startswith("SAME"):
+            size = call.get("output_shape")[axis - 2] if call.get("output_shape") else side * strides[axis]
+            if size > full and not call.get("output_shape"):
+                raise call.lacks(f"{automatic} and a kernel smaller than its stride")
+            before = (max(full - size, 0) + (automatic != "SAME_UPPER")) // 2
+        sizes.append(size)
+        margins.append((before, 0))
+    geometry = Geometry(strides, (margins[0], margins[1]), (1, 1), dilations, call.get("group", 1))
+    maps = convolve_transposed(maps, jnp.asarray(kernel, maps.dtype), geometry, (sizes[0], sizes[1]))
+    return Maps(maps if bias is None else maps + bias.reshape(1, 1, 1, -1))
+
+
 @rule("MaxPool", "AveragePool", takes="raw")
 def _pool(call: Call, x: Any) -> Maps:
     maps, window = _maps(call, x), tuple(call.get("kernel_shape"))
     sides = maps.shape[1:3]
     geometry = _geometry(call, sides, window)
+    if call.get("auto_pad", "").startswith("SAME") and geometry.kernel_dilation != (1, 1):
+        raise call.lacks("SAME padding and dilation")  # on which onnxruntime departs from the standard
     padding = list(geometry.padding)
     for axis in (0, 1) if call.get("ceil_mode") else ():
         (before, after), stride = padding[axis], geometry.strides[axis]
@@ -54,7 +79,7 @@ def _pool(call: Call, x: Any) -> Maps:
             padding[axis] = before, after + -room % stride
     whole = geometry._replace(padding=(padding[0], padding[1]))
     if call.operation == "MaxPool":
-        return Maps(max_pool(maps, window, whole))
+        return Maps(max_pool(maps.astype(np.float32), window, whole))
     sums = sum_pool(maps, window, whole)
 
     def counted(axis: int) -> np.ndarray:
@@ -87,41 +112,41 @@ def _response_norm(call: Call, x: Any) -> Maps:
 @rule("Resize", takes="first")
 def _resize(call: Call, x: Any, region: Any = None, scales: Any = None, sizes: Any = None) -> Any:
     """Each axis is resized by a product with a constant matrix, which gradients and bounds pass through."""
-    mode, mapping = call.get("mode", "nearest"), call.get("coordinate_transformation_mode", "half_pixel")
-    if (
-        call.opset < 11
-        or mode == "cubic"
-        or call.get("antialias")
-        or mapping in ("tf_crop_and_resize", "half_pixel_symmetric")
-    ):
-        raise call.lacks(
-            f"mode {mode}, {mapping}, antialias {call.get('antialias', 0)} in opset {call.opset}"
-        )
-    if call.get("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise call.lacks("a kept aspect ratio")
+    mode, policy = call.get("mode", "nearest"), call.get("keep_aspect_ratio_policy", "stretch")
+    if call.opset < 11 or mode == "cubic" or call.get("antialias") or policy != "stretch":
+        raise call.lacks(f"mode {mode}, {policy}, antialias {call.get('antialias', 0)} in opset {call.opset}")
+    if mode == "linear" and x.dtype.kind != "f":
+        raise call.lacks("integers")
     scales, sizes = call.known(scales), call.known(sizes)
     for at, axis in enumerate(call.get("axes", range(x.ndim))):
         axis = call.axis(axis, x.ndim)
-        old = x.shape[axis]
-        new, scale = (sizes[at], sizes[at] / old) if sizes else (math.floor(old * scales[at]), scales[at])
-        if scale == 1:
-            continue
-        places = np.arange(new)
-        centres = (places + 0.5) / scale - 0.5
-        source = {
-            "half_pixel": centres,
-            "pytorch_half_pixel": centres if new > 1 else places,
-            "align_corners": places * (old - 1) / max(new - 1, 1),
-            "asymmetric": places / scale,
-            "tf_half_pixel_for_nn": centres + 0.5,
-        }[mapping]
-        if mode == "nearest":
-            rounded = {
-                "floor": np.floor(source),
-                "ceil": np.ceil(source),
-                "round_prefer_ceil": np.floor(source + 0.5),
-            }
-            source = rounded.get(call.get("nearest_mode"), np.ceil(source - 0.5))
-        weights = np.maximum(1 - np.abs(source.clip(0, old - 1) - np.arange(old)[:, None]), 0)
-        x = jnp.moveaxis(jnp.tensordot(x, weights.astype(np.float32), (axis, 0)), -1, axis)
+        old = np.float32(x.shape[axis])
+        scale = np.float32(sizes[at]) / old if sizes else np.float32(scales[at])
+        if scale != 1:
+            source = _source_places(call, old, sizes[at] if sizes else int(old * scale), scale)
+            weights = np.maximum(1 - np.abs(source.clip(0, old - 1) - np.arange(old)[:, None]), 0)
+            x = jnp.moveaxis(jnp.tensordot(x, weights.astype(np.float32), (axis, 0)), -1, axis)
     return x
+
+
+def _source_places(call: Call, old: np.float32, new: int, scale: np.float32) -> np.ndarray:
+    """Where each new pixel lies among the old: in float32, as in onnxruntime, since rounding picks rows."""
+    places = np.arange(new, dtype=np.float32)
+    centres = (places + 0.5) / scale
+    mappings = {
+        "half_pixel": centres - 0.5,
+        "pytorch_half_pixel": centres - 0.5 if new > 1 else places,
+        "align_corners": places * (old - 1) / max(new - 1, 1),
+        "asymmetric": places / scale,
+        "tf_half_pixel_for_nn": centres,
+    }
+    if (mapping := call.get("coordinate_transformation_mode", "half_pixel")) not in mappings:
+        raise call.lacks(mapping)
+    source = mappings[mapping].astype(float)
+    rounded = {
+        "floor": np.floor(source),
+        "ceil": np.ceil(source),
+        "round_prefer_ceil": np.floor(source + 0.5),
+        "round_prefer_floor": np.ceil(source - 0.5),
+    }
+    return source if call.get("mode") == "linear" else rounded[call.get("nearest_mode", "round_prefer_floor")]

@@ -85,6 +85,17 @@ def spatial(add):
             coordinate_transformation_mode="asymmetric",
         ),
         add("Resize", x, "", [1.0, 1, 0.6, 2], mode="linear"),
+        add(
+            "ConvTranspose",
+            x,
+            add.random(6, 2, 3, 2),
+            add.random(4),
+            group=2,
+            strides=[2, 3],
+            pads=[1, 0, 0, 1],
+            output_padding=[1, 0],
+        ),
+        add("ConvTranspose", x, add.random(6, 2, 3, 4), strides=[2, 2], auto_pad="SAME_LOWER"),
     ]
 
 
@@ -105,6 +116,7 @@ def arithmetic(add):
         ),
         add("Where", add("Greater", x, 0.0), x, add.random(7, 1)),
         *(add(reduce, x, [1, -1], keepdims=0) for reduce in ("ReduceSum", "ReduceMax", "ReduceL2")),
+        add("ReduceL2", x, noop_with_empty_axes=1),
         add("Gemm", rows, add.random(5, 126), add.random(5), transB=1, alpha=0.5, beta=2.0),
         add("MatMul", x, add.random(6, 2)),
         add("MatMul", x, add("Transpose", x, perm=[0, 1, 3, 2])),
@@ -121,6 +133,7 @@ def shaping(add):
     return [
         add("Reshape", shuffled, add("Concat", batch, add("Div", [84], [2]), [-1], axis=0)),
         add("Slice", "x", [1, -1], [2**62, -(2**62)], [2, 1], [2, -1]),
+        add("Slice", "x", [-20], [-30], [2], [-1]),
         add("Pad", "x", [0, 1, 2, 0, 0, 0, -1, 3], 0.5),
         add("Pad", "x", [1, 2], "", [3], mode="reflect"),
         add("Concat", *add("Split", "x", [1, 2], axis=1, outputs=2)[::-1], axis=1),
@@ -131,8 +144,21 @@ def shaping(add):
     ]
 
 
+def quantized(add):
+    per_channel = [0.01, 0.02, 0.004], np.int8([3, -100, 0])
+    levels, scale, zero = add("DynamicQuantizeLinear", add("Sub", "x", 0.3), outputs=3)
+    kernel = add.generator.integers(0, 255, (4, 3, 3, 3), np.uint8)
+    sums = add("ConvInteger", levels, kernel, zero, np.uint8(120), pads=[1, 1, 1, 1])
+    products = add("MatMulInteger", add("Flatten", levels), np.ones((126, 2), np.uint8), zero, np.uint8(3))
+    return [
+        add("DequantizeLinear", add("QuantizeLinear", "x", *per_channel), *per_channel),
+        add("DequantizeLinear", add("QuantizeLinear", "x", 0.003), 0.003),
+        *(add("Mul", add("Cast", one, to=1), add("Mul", scale, 1e-3)) for one in (sums, products)),
+    ]
+
+
 @pytest.mark.parametrize(
-    ("family", "batch"), [(spatial, "n"), (arithmetic, "n"), (shaping, "n"), (shaping, 1)]
+    ("family", "batch"), [(quantized, "n"), (spatial, "n"), (arithmetic, "n"), (shaping, "n"), (shaping, 1)]
 )
 def test_operations_equal_onnxruntime(tmp_path, family, batch):
     add = Builder()
@@ -243,3 +269,96 @@ def test_public_networks_equal_onnxruntime(shared):
 def test_public_networks_score_their_stated_accuracy(shared, name, stated):
     data = ja.load_data(shared / f"data/{name.split('_')[0]}_test.npz")
     assert accuracy(ja.load_model(shared / f"models/{name}.onnx"), *data) == pytest.approx(stated, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("old", "scale", "new"), [(320, 0.7, None), (96, None, 224), (7, None, 21), (30, 1.1, None)]
+)
+def test_resize_picks_onnxruntimes_rows(tmp_path, old, scale, new):
+    add, size = Builder(), ([1.0, 1, scale, 1],) if scale else ("", [1, 1, new, 2])
+    results = [
+        add("Resize", "x", "", *size, nearest_mode=rounding, coordinate_transformation_mode=mapping)
+        for rounding in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
+        for mapping in ("asymmetric", "half_pixel", "align_corners")
+    ]
+    path, image = (
+        add.save(tmp_path / "net.onnx", results, (1, 1, old, 2)),
+        np.linspace(0, 1, 2 * old, dtype="f"),
+    )
+    model = ja.load_model(path, black_box=False, layout="nchw")
+    np.testing.assert_array_equal(model(image.reshape(1, old, 2, 1)), run(path, image.reshape(1, 1, old, 2)))
+
+
+@pytest.mark.parametrize("shape", [("n", 3, 7, 6), ("n", 3, "h", "w")])
+@pytest.mark.parametrize(
+    ("named", "build"),
+    [
+        ("Resize with mode cubic", lambda add: add("Resize", "x", "", [1.0, 1, 2, 2], mode="cubic")),
+        ("Cast with the type float8", lambda add: add("Cast", add("Cast", "x", to=17), to=1)),
+        (
+            "MaxPool with SAME",
+            lambda add: add("MaxPool", "x", kernel_shape=[2, 2], dilations=[2, 2], auto_pad="SAME_UPPER"),
+        ),
+    ],
+)
+def test_a_lacking_form_of_a_known_operation_runs_as_a_black_box(tmp_path, shape, named, build):
+    add = Builder()
+    path = add.save(tmp_path / "net.onnx", [build(add)], shape, 19)
+    box = ja.load_model(path)
+    assert isinstance(box, ja.BlackBox) and named in box.name
+    np.testing.assert_allclose(box(IMAGES), run(path, IMAGES.transpose(0, 3, 1, 2)), atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(1, 42, 1), ("n", 1, 42), (1, 1, 1, 42)])
+def test_a_vector_with_axes_of_size_one_is_fed_flat_rows(tmp_path, shape):
+    model = ja.load_model(Builder().save(tmp_path / "net.onnx", ["x"], shape))
+    np.testing.assert_array_equal(model(IMAGES[..., :1]), IMAGES[..., 0].reshape(3, 42))
+    with pytest.raises(InputError, match="rows of 42 numbers, but these images have 36"):
+        model(IMAGES[:, :6, :, :1])
+
+
+def test_external_weights_behind_links_as_in_the_hubs_cache(tmp_path):
+    add, blobs, snapshot = Builder(), tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir(), snapshot.mkdir()
+    external = {"save_as_external_data": True, "location": "net.data", "size_threshold": 0}
+    results = [add("Mul", "x", add.random(7, 6)), add("Mul", "x", add.random(6))]
+    wanted = run(add.save(blobs / "net.onnx", results, **external), IMAGES.transpose(0, 3, 1, 2))
+    for number, name in enumerate(("net.onnx", "net.data")):
+        (snapshot / name).symlink_to((blobs / name).rename(blobs / str(number)))
+    for black_box in (False, True):
+        model = ja.load_model(snapshot / "net.onnx", black_box=black_box, input_range=1)
+        np.testing.assert_allclose(model(IMAGES), wanted, atol=1e-6)
+
+
+def test_the_mean_is_of_pixels_from_0_to_1_whatever_the_range(tmp_path):
+    path = Builder().save(tmp_path / "net.onnx", ["x"], ("n", 7, 6, 3))
+    model = ja.load_model(path, input_range=255, mean=0.4, deviation=2)
+    np.testing.assert_allclose(model(IMAGES), (255 * IMAGES.reshape(3, -1) - 102) / 2, atol=1e-4)
+    with pytest.raises(InputError, match=r"give 0\.4,"):
+        ja.load_model(path, input_range=255, mean=102)
+
+
+@pytest.mark.parametrize("black_box", [False, True])
+def test_a_linear_classifier_from_scikit_learn_with_its_zipmap(tmp_path, black_box):
+    weights = np.random.default_rng(0).standard_normal((2, 42))
+    ml = {"domain": "ai.onnx.ml"}
+    linear = {"coefficients": weights.ravel(), "intercepts": [0.5, -1.0], "post_transform": "SOFTMAX"}
+    nodes = [
+        helper.make_node("Scaler", ["x"], ["scaled"], offset=[0.5], scale=[0.25], **ml),
+        helper.make_node(
+            "LinearClassifier", ["scaled"], ["label", "raw"], classlabels_ints=[0, 1], **linear, **ml
+        ),
+        helper.make_node("Normalizer", ["raw"], ["shares"], norm="L1", **ml),
+        helper.make_node("ZipMap", ["shares"], ["by_class"], classlabels_int64s=[0, 1], **ml),
+    ]
+    maps = helper.make_sequence_type_proto(
+        helper.make_map_type_proto(7, helper.make_tensor_type_proto(1, []))
+    )
+    outputs = [helper.make_tensor_value_info("label", 7, [None]), helper.make_value_info("by_class", maps)]
+    graph = helper.make_graph(nodes, "test", [helper.make_tensor_value_info("x", 1, [None, 42])], outputs)
+    opsets = [helper.make_opsetid("ai.onnx.ml", 1)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), tmp_path / "net.onnx")
+    wanted = jax.nn.softmax((IMAGES[..., 0].reshape(3, 42) - 0.5) / 4 @ weights.T + [0.5, -1])
+    np.testing.assert_allclose(
+        ja.load_model(tmp_path / "net.onnx", black_box=black_box)(IMAGES[..., :1]), wanted, atol=1e-6
+    )
