@@ -74,7 +74,8 @@ def step(
         wanted = optax.smooth_labels(jax.nn.one_hot(labels, network.head.classes), recipe.label_smoothing)
         return optax.softmax_cross_entropy(logits, wanted).mean(), flatten_dict(changed, sep="/")
 
-    (value, statistics), gradient = jax.value_and_grad(loss, has_aux=True)(state.learned)
+    with jax.default_matmul_precision("default"):  # training may use an accelerator's faster products
+        (value, statistics), gradient = jax.value_and_grad(loss, has_aux=True)(state.learned)
     updates, optimizer = _optimizer(recipe).update(gradient, state.optimizer, state.learned)
     rate = optax.warmup_cosine_decay_schedule(0.0, recipe.learning_rate, WARM_UP, 1.0)(progress)
     learned = {

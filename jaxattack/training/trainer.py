@@ -22,11 +22,13 @@ from jaxattack.models import catalogue, storage
 from jaxattack.models.card import CARD_FILE, WEIGHTS_FILE, Card, Recipe, parse_architecture, read_card
 from jaxattack.models.networks import FlaxClassifier, build_network
 from jaxattack.models.restoring import restore
+from jaxattack.models.storage import Weights
 from jaxattack.training import stepping
 from jaxattack.training.accuracy import accuracy
-from jaxattack.training.checkpoints import CHECKPOINT_FILE, resume, save_checkpoint
+from jaxattack.training.checkpoints import CHECKPOINT_FILE, claimed, is_finished, resume, save_checkpoint
 from jaxsweep.errors import InputError
 from jaxsweep.files import StrPath, write_json
+from jaxsweep.interrupts import deferred_interrupt
 from jaxsweep.ui.terminal import progress_bar
 
 MOST_CLASSES = 100_000  # a larger label is an identifier, and would make the last layer huge
@@ -59,7 +61,7 @@ def train(
         labels: (N,) class indices.
         test: (images, labels) on which the card's accuracy is measured.
         out: a folder for checkpoints, and then for the weights and their card. The same call again
-            resumes the run, or loads the finished model.
+            resumes the run, also after Ctrl-C, or loads the finished model.
         int8: store the kernels in 8 bits. The returned model has the weights as stored.
         class_names: one name a class.
         data, notes: free text for the card.
@@ -98,18 +100,14 @@ def train(
     if test is not None:  # a mistake here must not wait for the end of the run
         as_images(test[0][:1], card.input_shape)
         as_labels(test[1], len(test[0]), card.classes, "test labels")
-    folder = None if out is None else Path(out)
-    if folder and _is_finished(folder, card.run):
-        return restore(read_card(folder), catalogue.find_weights(str(folder.resolve())), folder.name)
-
-    learned, frozen = _fit(key, card, images, labels, folder, checkpoint_seconds, progress)
-    own = frozen | learned
-    if recipe.start == catalogue.IMAGENET and frozen and not stepping.learns_features(learned):
-        card = card.model_copy(update={"base": recipe.start})  # no need to store a copy of its features
-        own = {name: array for name, array in own.items() if not name.startswith(stepping.FEATURES)}
-    stored = storage.to_int8(own) if int8 else own
-    model = restore(card, frozen | storage.to_float(stored), folder.name if folder else architecture)
-    if folder:
+    fit = functools.partial(_fit, key, card, images, labels, interval=checkpoint_seconds, progress=progress)
+    if out is None:
+        return _finish(card, *fit(None), architecture)[0]
+    folder = Path(out)
+    with claimed(folder):
+        if is_finished(folder, run):
+            return restore(read_card(folder), catalogue.find_weights(str(folder.resolve())), folder.name)
+        model, card, stored = _finish(card, *fit(folder), folder.name)
         if test is not None:
             measured = accuracy(model, *test, progress=progress)
             card = card.model_copy(update={"accuracy": measured, "test_images": len(test[0])})
@@ -119,14 +117,14 @@ def train(
     return model
 
 
-def _is_finished(folder: Path, run: str) -> bool:
-    """Whether the folder holds this run's model. It is made if need be, and refused if it holds another."""
-    finished = (folder / CARD_FILE).exists()
-    stray_weights = (folder / WEIGHTS_FILE).exists() and not (folder / CHECKPOINT_FILE).exists()
-    if read_card(folder).run != run if finished else stray_weights:
-        raise InputError(f"{folder} already holds another model: choose another folder, or delete this one")
-    folder.mkdir(parents=True, exist_ok=True)
-    return finished
+def _finish(card: Card, learned: Weights, frozen: Weights, name: str) -> tuple[Model, Card, Weights]:
+    """The model with its weights as they are stored, its card, and the arrays to store."""
+    own, start = frozen | learned, card.recipe and card.recipe.start
+    if start == catalogue.IMAGENET and frozen and not stepping.learns_features(learned):
+        card = card.model_copy(update={"base": start})  # no need to store a copy of its features
+        own = {name: array for name, array in own.items() if not name.startswith(stepping.FEATURES)}
+    stored = storage.to_int8(own) if card.storage == "int8" else own
+    return restore(card, frozen | storage.to_float(stored), name), card, stored
 
 
 def _key_words(key: Array) -> np.ndarray:
@@ -193,7 +191,7 @@ def _fit(
     folder: Path | None,
     interval: float,
     progress: bool,
-) -> tuple[storage.Weights, storage.Weights]:
+) -> tuple[Weights, Weights]:
     """The learned and the frozen weights. A step's batch and draws depend only on the key and its number."""
     recipe, network = card.recipe or Recipe(), build_network(card)
     weights_key, order_key, step_key = jax.random.split(key, 3)
@@ -214,7 +212,8 @@ def _fit(
     step = functools.partial(stepping.step, network=network, recipe=recipe, extracted=extracted)
 
     saved, losses, order = time.monotonic(), [], None
-    with progress_bar("Training", (steps - done) * size, unit="images", show=progress) as advance:
+    bar = progress_bar("Training", (steps - done) * size, unit="images", show=progress)
+    with deferred_interrupt() as interrupted, bar as advance:  # a step gives up the state that it starts from
         for number in range(done, steps):
             epoch, position = divmod(number, per_epoch)
             if order is None or not position:
@@ -229,13 +228,21 @@ def _fit(
                 raise InputError(f"the loss is not finite at step {number}: try a lower learning rate")
             advance(size)
             last = number + 1 == steps
-            if folder and (last or time.monotonic() - saved >= interval):
+            stop = interrupted.is_set()
+            if folder and (last or stop or time.monotonic() - saved >= interval):
                 save_checkpoint(folder, card.run, number + 1, state)
                 saved = time.monotonic()
+            if stop:
+                if folder and progress:
+                    kept = f"{folder} keeps the first {number + 1:,} of {steps:,} steps"
+                    print(f"{kept}: repeat the command to resume", file=sys.stderr)
+                raise KeyboardInterrupt
             if last or position + 1 == per_epoch:
                 if progress:
                     print(f"Epoch {epoch + 1}: mean loss {np.mean(losses):.4f}", file=sys.stderr, flush=True)
                 losses.clear()
+    if interrupted.is_set():
+        raise KeyboardInterrupt
     return jax.device_get((state.learned | state.statistics, frozen))
 
 

@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import math
-import signal
 import threading
 import time
 from collections.abc import Iterator
+
+from jaxsweep.interrupts import deferred_interrupt
 
 _GRACE = 0.5  # seconds: enough for a first allocation, and too short to annoy
 
@@ -54,18 +55,5 @@ class Budget:
 @contextlib.contextmanager
 def interruptible() -> Iterator[Budget]:
     """A budget that the first Ctrl-C ends; a second interrupts as usual. Other handlers are left alone."""
-    budget = Budget()
-    in_main = threading.current_thread() is threading.main_thread()
-    if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield budget
-        return
-
-    def stop(*_: object) -> None:
-        budget.interrupt.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    signal.signal(signal.SIGINT, stop)
-    try:
-        yield budget
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+    with deferred_interrupt() as interrupt:
+        yield Budget(interrupt=interrupt)

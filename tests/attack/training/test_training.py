@@ -1,7 +1,10 @@
 import json
+import shutil
+import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -118,3 +121,45 @@ def test_augmentation_draws_every_shift_and_mirror():
 def test_bad_settings_are_named(bars, architecture, settings, message):
     with pytest.raises(InputError, match=message):
         training.train(jax.random.key(0), architecture, *bars, **settings)
+
+
+def test_a_second_run_into_the_folder_is_refused_and_ctrl_c_keeps_the_steps(
+    tmp_path, bars, monkeypatch, capsys
+):
+    def run(seed, name):
+        out = tmp_path / name
+        return ja.train(jax.random.key(seed), "mlp-2x4", *bars, batch_size=20, out=out, progress=True)
+
+    step, calls = stepping.step, []
+
+    def disturbed(*arguments, **options):
+        calls.append(step(*arguments, **options))
+        if len(calls) == 3:
+            with pytest.raises(InputError, match="another run is training"):
+                run(1, "stopped")
+        if len(calls) == 5:
+            signal.raise_signal(signal.SIGINT)
+        return calls[-1]
+
+    monkeypatch.setattr(stepping, "step", disturbed)
+    with pytest.raises(KeyboardInterrupt):
+        run(0, "stopped")
+    assert "keeps the first 5 of 40 steps" in capsys.readouterr().err
+    resumed = run(0, "stopped")
+    assert len(calls) == 40
+    np.testing.assert_equal(*jax.device_get((resumed.params, run(0, "alone").params)))
+
+
+@pytest.mark.parametrize("name", ["convolutional", "int8"])
+def test_model_folders_of_format_1_open(name, bars):
+    """The folders, and their scores, were written by version 0.1.0."""
+    folder = Path(__file__).parent / "format1" / name
+    np.testing.assert_allclose(ja.load_model(folder)(bars[0][:4]), np.load(folder / "scores.npy"), atol=1e-5)
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path, bars, capsys):
+    stored = Path(__file__).parent / "format1"
+    folder = shutil.copytree(stored / "unfinished", tmp_path / "run")
+    model = ja.train(jax.random.key(0), "mlp-2x4", *bars, batch_size=20, int8=True, out=folder, progress=True)
+    assert "Resuming after step 7 " in capsys.readouterr().err
+    np.testing.assert_allclose(model(bars[0][:4]), np.load(stored / "int8/scores.npy"), atol=1e-2)
