@@ -38,7 +38,7 @@ def command(
         # The folder's own solution must not go on naming another pick.
         document = json.loads(read_text(allocation))
         chosen = choose(solution, {kind: str(at) for kind, at in document.get("picked", {}).items()} | picks)
-        document |= {"picked": {kind: at + 1 for kind, at in chosen.items()}, "design": design.allocation}
+        document |= {"picked": {kind: at + 1 for kind, at in chosen.items()}, "design": design.saved()}
     results = out and ResultFolder(out, force, [file, allocation, earlier])
     written = write_results(results, design, solution, document=document) if results else []
     if as_json:

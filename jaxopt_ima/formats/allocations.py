@@ -2,15 +2,38 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from jaxopt_ima.formats.reading import MAX_SHOWN, refusal
+from pydantic import Field, TypeAdapter, ValidationError
+
+from jaxopt_ima.formats.reading import MAX_SHOWN, WORDING, refusal
 from jaxopt_ima.spec.design import Allocation
 from jaxopt_ima.spec.level import LEVELS
-from jaxopt_ima.spec.system import System, as_name
+from jaxopt_ima.spec.system import Amount, Name, Positive, Record, System, as_name
+from jaxopt_ima.spec.windows import MAX_WINDOWS
 from jaxsweep.errors import InputError, suggest
 
 log = logging.getLogger("jaxopt_ima")
+
+
+class _BudgetRow(Record):
+    frame: Amount | None = None
+    period: Positive | None = None
+
+
+class _WindowRow(Record):
+    partition: Name
+    start: Amount
+    duration: Positive
+    period_start: bool = False
+
+
+# The keys that fix the times: whose names they are keyed by, and what stands under each name.
+_TIMES: dict[str, tuple[str, Any]] = {
+    "budgets": ("partitions", _BudgetRow),
+    "frames": ("nodes", Positive),
+    "windows": ("nodes", Annotated[list[_WindowRow], Field(max_length=MAX_WINDOWS)]),
+}
 
 
 def validated(
@@ -19,10 +42,10 @@ def validated(
     """Refuse what isn't an allocation of `system`. Items may be left out."""
     if isinstance(document.get("partitions"), list):
         raise InputError(f'{source}: looks like a system; an allocation is {{"tasks": {{"t1": "p5"}}, ...}}')
-    known = (*LEVELS, "version")
+    known = (*LEVELS, *_TIMES, "version")
     faults = [f"{key}: unknown key; {suggest(str(key), known)}" for key in document if key not in known]
-    if document.get("version", 1) not in (1, "1"):
-        faults.append(f"version: {document['version']} is not one that this release reads; it reads 1")
+    if document.get("version", 1) not in (1, 2, "1", "2"):
+        faults.append(f"version: {document['version']} is not one that this release reads; it reads 1 and 2")
     allocation: Allocation = {}
     gone = []
     for kind, level in LEVELS.items():
@@ -47,8 +70,48 @@ def validated(
             allocation[kind] = places
     if earlier and not faults and not any(allocation.values()):
         faults.append("places none of this system's tasks or partitions")
+    for key in (key for key in _TIMES if document.get(key)):
+        allocation[key] = _times(system, key, document[key], faults, gone if earlier else None)
     if faults:
         raise refusal([f"{source}: {fault}" for fault in faults])
     if gone:
         log.warning("%s: no longer in the system: %s", source, ", ".join(dict.fromkeys(gone)))
     return allocation
+
+
+def _times(
+    system: System, key: str, entries: Any, faults: list[str], gone: list[str] | None
+) -> dict[str, Any]:
+    """The budgets, frames or windows as plain data. Unknown names go to `gone`, or else to `faults`."""
+    table, content = _TIMES[key]
+    adapter: TypeAdapter[Any] = TypeAdapter(dict[Name, content], config={"coerce_numbers_to_str": True})  # type: ignore[valid-type]
+    try:
+        found = adapter.dump_python(adapter.validate_python(entries), exclude_none=True)
+    except ValidationError as error:
+        for fault in error.errors()[:MAX_SHOWN]:
+            place = ", ".join(
+                f"row {step + 1}" if isinstance(step, int) else step for step in (key, *fault["loc"])
+            )
+            wording = WORDING.get(fault["type"], "{message}")
+            faults.append(
+                f"{place}: "
+                + wording.format(input=str(fault["input"])[:40], message=fault["msg"], **fault.get("ctx", {}))
+            )
+        return {}
+    names = {kind: {row.name: None for row in getattr(system, kind)} for kind in (table, "partitions")}
+
+    def known(name: str, kind: str) -> bool:
+        if name not in names[kind] and gone is not None:
+            gone.append(name)
+        elif name not in names[kind] and len(faults) < MAX_SHOWN:
+            hint = f"; {suggest(name, names[kind])}" if names[kind] else ""
+            faults.append(f"{key}: {name!r} is not among the system's {kind}{hint}")
+        return name in names[kind]
+
+    found = {name: value for name, value in found.items() if known(name, table)}
+    if key == "windows":
+        return {
+            node: [row for row in rows if known(row["partition"], "partitions")]
+            for node, rows in found.items()
+        }
+    return found

@@ -9,7 +9,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxopt_ima.formats.gathering import SETTINGS, Gathered, gather
-from jaxopt_ima.spec.system import FIELDS, Fault, Inconsistent, Place, System, as_name, inconsistencies
+from jaxopt_ima.spec.system import (
+    FIELDS,
+    Fault,
+    Inconsistent,
+    Place,
+    System,
+    as_name,
+    doubtful_priorities,
+    inconsistencies,
+)
 from jaxsweep.errors import InputError, suggest
 from jaxsweep.files import StrPath
 
@@ -26,7 +35,7 @@ WORDING = {
     "too_short": "needs at least {min_length}, and has {actual_length}",
     "tuple_type": "expected a list, not {input}",
     "model_type": "expected a mapping of fields, not {input}",
-    "literal_error": "{input} is not a version that this release reads; it reads 1",
+    "literal_error": "expected {expected}, not {input}",
     "value_error": "{error}",
 }
 
@@ -50,6 +59,7 @@ def load(path: StrPath, columns: Mapping[str, str] | None = None) -> System:
     faults = [fault for table in gathered.tables.values() for fault in table.faults]
     try:
         system = System.model_validate(data)
+        faults += doubtful_priorities(system)
         if not faults:
             return system
     except ValidationError as error:
@@ -98,6 +108,8 @@ def _field_faults(error: ValidationError) -> Iterator[Fault]:
             yield place, f"unknown field; {suggest(str(place[-1]).casefold(), _known(place[:-1]))}"
         elif kind == "too_short" and len(given) >= context["min_length"]:
             continue  # only short of the entries that have faults of their own
+        elif place == ("version",):
+            yield place, f"{given} is not a version that this release reads; it reads 1 and 2"
         elif not isinstance(context.get("error"), Inconsistent):
             shown = str(given)[:40] if isinstance(given, Decimal) else reprlib.repr(given)
             yield place, WORDING[kind].format(input=shown, **context) if kind in WORDING else found["msg"]

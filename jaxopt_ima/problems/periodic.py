@@ -50,10 +50,8 @@ def demand_test(timing: Timing, largest: int) -> tuple[Any, int]:
     if most_releases.sum() > largest // 2:
         raise InputError(f"the periods are too far apart: over {largest // 2:,} releases in one deadline")
     step = max(-(-(most_releases * wcet).sum() // largest), 1)
-    window, every = np.array(timing.supply, object), np.array(timing.supply_periods, object)
     times, where = np.unique(points, return_inverse=True)
-    times = times[:, None]
-    sure = times // every * window + np.maximum(times % every - (every - window), 0)
+    sure = np.stack([supply.least(times) for supply in timing.supplies], axis=1)
     supply = np.minimum(sure // step, 2**31 - 1).astype(np.int32)[where.reshape(points.shape)]
     tables: Any = (-(-wcet // step), period_class, releases, supply)
     return DemandTest(*(table.astype(np.int32) for table in tables)), step

@@ -63,7 +63,7 @@ def digest(design: Design) -> str:
 
 def _write_design(folder: Path, design: Design, solution: Solution | None) -> list[Path]:
     allocation = folder / ("allocation.json" if design.feasible else "least_violating.json")
-    write_json(allocation, {"version": FORMAT_VERSION, **design.allocation})
+    write_json(allocation, {"version": FORMAT_VERSION, **design.saved()})
     written = [allocation]
     tables = {
         "task_results": design.task_rows(),

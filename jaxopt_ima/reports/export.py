@@ -16,7 +16,6 @@ from jaxopt_ima.formats.documents import read_text
 from jaxopt_ima.formats.units import digits, scale
 from jaxopt_ima.spec.design import Design
 from jaxopt_ima.spec.system import Units
-from jaxopt_ima.spec.windows import period_on
 from jaxsweep.errors import InputError, suggest
 from jaxsweep.files import StrPath
 
@@ -96,8 +95,8 @@ def _context(design: Design, name: str) -> dict[str, Any]:
             "id": index,
             "name": partition.name,
             "short_name": _short(partition.name, index),
-            "period": period_on(node, partition),
-            "frame": Fraction(partition.frame),
+            "period": design.budgets[partition.name].period,
+            "frame": design.budgets[partition.name].frame,
             "memory": Fraction(partition.memory or 0),
             "windows": [window for window in windows if window["partition"] == partition.name],
             "tasks": [task for task in tasks if task["partition"] == partition.name],

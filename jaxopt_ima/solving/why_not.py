@@ -14,7 +14,8 @@ from jaxopt_ima.solving.exact.proofs import Proof, listed, quick_proof
 from jaxopt_ima.solving.solution import Addition
 from jaxopt_ima.spec.checker import Evaluation, evaluate, plain
 from jaxopt_ima.spec.level import LEVELS, Level
-from jaxopt_ima.spec.response import response_time
+from jaxopt_ima.spec.response import in_time
+from jaxopt_ima.spec.supply import Supply
 
 Entry = TypeVar("Entry")
 Rule = tuple[str, int]  # its kind, and the index of the group or item
@@ -118,8 +119,7 @@ def _with_rules(level: Level, kept: Sequence[Rule]) -> Level:
     )
     return dataclasses.replace(
         level,
-        time=time,
-        memory=memory,
+        resources=(time, memory),
         timing=level.timing if ("deadlines", 0) in rules else None,
         separate=tuple(level.separate[index] for index in separate),
         separate_rules=tuple(level.separate_rules[index] for index in separate),
@@ -155,8 +155,8 @@ def _remedy(
             size = resource.size[bin_] * resource.unit[bin_]
             needed = loads[bin_] * size / resource.limit[bin_]
             if resource is level.time and level.periodic and level.timing:
-                period = level.timing.supply_periods[bin_] * level.timing.tick
-                needed = max(needed, _least_supply(level, bin_, evaluation.members[bin_]) * level.timing.tick)
+                period = level.timing.supplies[bin_].period * level.timing.unit
+                needed = max(needed, _least_supply(level, bin_, evaluation.members[bin_]) * level.timing.unit)
                 if needed > max(period, size) or (needed > size >= period):
                     return None
             if needed > size:
@@ -171,16 +171,15 @@ def _least_supply(level: Level, bin_: int, tasks: Sequence[int]) -> int:
     timing = level.timing
     assert timing is not None
 
-    def in_time(supply: int) -> bool:
-        longer = dataclasses.replace(timing, supply=(supply,) * len(level.bins))
-        trial = dataclasses.replace(level, timing=longer)
-        ends = (response_time(trial, task, bin_, tasks[:rank]) for rank, task in enumerate(tasks))
-        return all(end is not None and end <= timing.deadlines[task] for task, end in zip(tasks, ends))
+    own, held = timing.supplies[bin_], [timing.tasks[task] for task in tasks]
 
-    low, high = timing.supply[bin_], timing.supply_periods[bin_] + 1
+    def suffices(budget: int) -> bool:
+        return in_time(held, Supply.whole(budget * own.unit, own.period * own.unit).rescaled(own.unit))
+
+    low, high = own.budget, own.period + 1
     while low < high:  # the numbers may be too large for `bisect`
-        middle = (low + high) // 2 if low > timing.supply[bin_] else low
-        low, high = (low, middle) if in_time(middle) else (middle + 1, high)
+        middle = (low + high) // 2 if low > own.budget else low
+        low, high = (low, middle) if suffices(middle) else (middle + 1, high)
     return low
 
 

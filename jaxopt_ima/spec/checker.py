@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
 from jaxopt_ima.spec.level import Level, Resource
-from jaxopt_ima.spec.response import response_time
+from jaxopt_ima.spec.response import headroom, response_times
 from jaxsweep.errors import InputError
+
+LEAST_HEADROOM = Fraction(1, 10**9)  # stands for none at all, so that its inverse is finite
 
 
 def plain(number: Fraction) -> int | float:
@@ -21,7 +24,7 @@ def plain(number: Fraction) -> int | float:
 class Violation:
     """One broken rule."""
 
-    rule: str  # time, memory, deadline, separate, replicas, periods, together, allowed, moves or unplaced
+    rule: str  # such as time, memory, deadline or separate; the manual lists them
     items: tuple[str, ...]
     bin: str | None
     excess: Fraction | None  # in the file's unit, or a count of items; None for a task that never finishes
@@ -43,12 +46,19 @@ class Evaluation:
 
     allocation: tuple[int, ...]
     members: tuple[tuple[int, ...], ...]  # each bin's items; tasks by falling priority
-    time_loads: tuple[int, ...]  # (bins,) in the level's integers, like the next
-    memory_loads: tuple[int, ...]
+    loads: tuple[tuple[int, ...], ...]  # (resources, bins) in the level's integers
     utilizations: tuple[Fraction, ...]  # (bins,)
-    cost: Fraction  # mean finish time or communication delay, in the file's unit
-    finish: tuple[int | None, ...]  # (tasks,) ticks that the deadline is compared with; None for never
+    cost: Fraction  # mean finish time or communication delay, in the file's unit; or 1 / headroom
+    finish: tuple[int | None, ...]  # (tasks,) response times in the timing's unit; None if unbounded
     violations: tuple[Violation, ...]
+
+    @property
+    def time_loads(self) -> tuple[int, ...]:
+        return self.loads[0]
+
+    @property
+    def memory_loads(self) -> tuple[int, ...]:
+        return self.loads[1]
 
     @property
     def feasible(self) -> bool:
@@ -77,20 +87,30 @@ def evaluate(level: Level, allocation: Iterable[int]) -> Evaluation:
     for item in level.timing.order if level.timing else range(len(places)):
         if places[item] >= 0:
             members[places[item]].append(item)
-    time_loads, memory_loads = _loads(level.time, members), _loads(level.memory, members)
-    sized = zip(time_loads, level.time.size, memory_loads, level.memory.size)
-    utilizations = tuple(level.weight * a / t + (1 - level.weight) * b / m for a, t, b, m in sized)
-    total, finish = _finish_times(level, members)
-    total += sum(delay for first, second, delay in level.delays if places[first] != places[second])
+    loads = tuple(_loads(resource, members) for resource in level.resources)
+    weighted = [(resource, own) for resource, own in zip(level.resources, loads) if resource.weight]
+    utilizations = tuple(
+        sum(
+            (r.weight * own[bin_] / r.size[bin_] for r, own in weighted if own[bin_] and r.size[bin_]),
+            Fraction(0),
+        )
+        for bin_ in range(len(members))
+    )
+    cost, finish = _timed(level, members)
+    cost += level.cost_unit * sum(
+        delay for first, second, delay in level.delays if places[first] != places[second]
+    )
     violations = (
-        *_overloads(level, "time", level.time, time_loads, members),
-        *_overloads(level, "memory", level.memory, memory_loads, members),
+        *(
+            found
+            for resource, own in zip(level.resources, loads)
+            for found in _overloads(level, resource, own, members)
+        ),
         *_late_tasks(level, places, finish),
         *_broken_groups(level, places),
         *_misplaced(level, places),
     )
-    held, cost = tuple(map(tuple, members)), total * level.cost_unit
-    return Evaluation(places, held, time_loads, memory_loads, utilizations, cost, finish, violations)
+    return Evaluation(places, tuple(map(tuple, members)), loads, utilizations, cost, finish, violations)
 
 
 def _loads(resource: Resource, members: Sequence[Sequence[int]]) -> tuple[int, ...]:
@@ -98,33 +118,41 @@ def _loads(resource: Resource, members: Sequence[Sequence[int]]) -> tuple[int, .
     return tuple(sum([demand[item][bin_ * stride] for item in held]) for bin_, held in enumerate(members))
 
 
-def _finish_times(level: Level, members: Sequence[Sequence[int]]) -> tuple[int, tuple[int | None, ...]]:
-    """The sum in Eq. 6, and the times that must meet the deadlines: Eq. 1's, or response times."""
-    if level.timing is None:
-        return 0, ()
-    wcet, periodic, total = level.timing.wcet, level.periodic, 0
-    finish: list[int | None] = [None] * len(wcet)
+def _timed(level: Level, members: Sequence[Sequence[int]]) -> tuple[Fraction, tuple[int | None, ...]]:
+    """The task level's second objective, and the times that must meet the deadlines."""
+    if (timing := level.timing) is None:
+        return Fraction(0), ()
+    finish: list[int | None] = [None] * len(timing.tasks)
+    total, factors = 0, []
     for partition, held in enumerate(members):
-        clock = 0
-        for rank, task in enumerate(held):
-            clock += wcet[task]
-            total += clock
-            finish[task] = response_time(level, task, partition, held[:rank]) if periodic else clock
-    return total, tuple(finish)
+        tasks = [timing.tasks[task] for task in held]
+        clocks = list(itertools.accumulate(task.wcet for task in tasks))  # Eq. 1
+        total += sum(clocks)  # Eq. 6
+        for task, end in zip(
+            held, response_times(tasks, timing.supplies[partition]) if timing.supplies else clocks
+        ):
+            finish[task] = end
+        if level.periodic and tasks:
+            factors.append(headroom(tasks, timing.supplies[partition]))
+    cost = 1 / max(min(factors, default=0), LEAST_HEADROOM) if level.periodic else total * level.cost_unit
+    return cost, tuple(finish)
 
 
 def _overloads(
-    level: Level, rule: str, resource: Resource, loads: Sequence[int], members: Sequence[Sequence[int]]
+    level: Level, resource: Resource, loads: Sequence[int], members: Sequence[Sequence[int]]
 ) -> Iterator[Violation]:
+    rule = resource.name
     for bin_, load in enumerate(loads):
         if load > resource.capacity[bin_]:
             name, unit = level.bins[bin_], resource.unit[bin_]
             used, limit = load * unit, resource.limit[bin_] * unit
-            has = "has" if resource.limit[bin_] == resource.size[bin_] else "is capped at"
+            has = "has" if resource.limit[bin_] == resource.size[bin_] else "may use"
             message = f"{name} needs {plain(used)} of {rule} and {has} {plain(limit)}"
             message += f": {plain(used - limit)} too much"
             items = tuple(level.items[item] for item in members[bin_])
-            yield Violation(rule, items, name, used - limit, message, float(used / limit - 1))
+            yield Violation(
+                rule, items, name, used - limit, message, float(used / limit - 1) if limit else 1.0
+            )
 
 
 def _late_tasks(level: Level, places: Sequence[int], finish: Sequence[int | None]) -> Iterator[Violation]:
@@ -135,26 +163,23 @@ def _late_tasks(level: Level, places: Sequence[int], finish: Sequence[int | None
             continue
         name, holder, due = level.items[task], level.bins[places[task]], timing.exact_deadlines[task]
         if ticks is None:
-            message = f"{name} may never finish in {holder}: the tasks above it use all the time"
+            message = f"{name} may never finish in {holder}, which lacks the time for it and those above"
             yield Violation("deadline", (name,), holder, None, message)
         else:
-            yield lateness(name, holder, ticks * timing.tick, due)
-
-
-def lateness(task: str, partition: str, end: Fraction, due: Fraction) -> Violation:
-    message = f"{task} finishes at {plain(end)} in {partition}, {plain(end - due)} after its deadline"
-    return Violation("deadline", (task,), partition, end - due, message, float(1 - due / end))
+            end = ticks * timing.unit
+            message = f"{name} finishes at {plain(end)} in {holder}, {plain(end - due)} after its deadline"
+            yield Violation("deadline", (name,), holder, end - due, message, float(1 - due / end))
 
 
 def _broken_groups(level: Level, places: Sequence[int]) -> Iterator[Violation]:
     replicas = "are replicas" if level.kind == "tasks" else "hold replicas of one task"
-    reasons = {"separate": "must be separate", "periods": "their periods don't divide one another"}
+    reasons = {"separate": "must be separate", "replicas": replicas}
     for rule, group in zip(level.separate_rules, level.separate):
         if len({places[item] for item in group}) == len(group):
             continue
         for bin_, names in _by_bin(level, places, group).items():
             if len(names) > 1:
-                message = f"{', '.join(names)} share {bin_}, but {reasons.get(rule, replicas)}"
+                message = f"{', '.join(names)} share {bin_}, but {reasons[rule]}"
                 yield Violation(rule, tuple(names), bin_, Fraction(len(names) - 1), message, len(names) - 1)
     for group in level.together:
         if len(spread := _by_bin(level, places, group)) > 1:
@@ -180,7 +205,9 @@ def _misplaced(level: Level, places: Sequence[int]) -> Iterator[Violation]:
     for item, bin_ in enumerate(places if level.allowed else ()):
         name, holder = level.items[item], level.bins[bin_]
         if (item, bin_) in level.misfits:
-            message = f"the period of {name} doesn't divide the frame of {holder}"
+            message = f"the period of {name} doesn't divide the frame of {holder} in whole ticks"
+            if level.timing:
+                message = f"{name} has release: window, and its period is no multiple of that of {holder}"
             yield Violation("periods", (name,), holder, Fraction(1), message)
         elif level.allowed and bin_ >= 0 and not level.allowed[item][bin_]:
             yield Violation("allowed", (name,), holder, Fraction(1), f"{name} is not allowed in {holder}")

@@ -5,22 +5,30 @@ numbers, so rounding a capacity or a deadline down changes no verdict, and units
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
-from typing import Literal
+from typing import Any, Literal
 
+from jaxopt_ima.spec.hosting import assumed_supplies
+from jaxopt_ima.spec.response import TaskTiming
+from jaxopt_ima.spec.supply import Supply, common_unit, whole_units
 from jaxopt_ima.spec.system import Node, Partition, System, Task
+from jaxopt_ima.spec.windows import in_ticks, reservation_on
 from jaxsweep.errors import InputError
 
 Group = tuple[int, ...]
+INVERSE_HEADROOM = "inverse_headroom"
 
 
 @dataclasses.dataclass(frozen=True)
 class Resource:
-    """Time or memory. The integers may be of any size."""
+    """An amount that adds up in a bin, such as time or memory. The integers may be of any size."""
 
+    name: str
+    weight: Fraction  # its share of utilization
     demand: tuple[tuple[int, ...], ...]  # (items, 1), or (items, bins) where it depends on the bin
     capacity: tuple[int, ...]  # (bins,) the largest load that fits, `cap` applied
     size: tuple[Fraction, ...]  # (bins,) what utilization divides a load by
@@ -29,7 +37,7 @@ class Resource:
 
     @property
     def depends_on_bin(self) -> bool:
-        """True only on the node level, where some partitions have a period and others don't."""
+        """Only on the node level, where some partitions have a period and others don't, or ticks differ."""
         return len(self.demand[0]) > 1
 
     def of(self, item: int, bin_: int) -> int:
@@ -39,39 +47,50 @@ class Resource:
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    """When tasks finish, in ticks. For tasks that run once, `wcet` equals the level's time demand."""
+    """The tasks' times, and what the partitions supply, in integers of `unit`."""
 
-    tick: Fraction  # in the file's unit
-    wcet: tuple[int, ...]  # (tasks,) C
-    deadlines: tuple[int, ...]  # (tasks,) D, rounded down
-    exact_deadlines: tuple[Fraction, ...]  # (tasks,) in the file's unit
+    unit: Fraction  # in the file's unit
+    tasks: tuple[TaskTiming, ...]
+    exact_deadlines: tuple[Fraction, ...]  # (tasks,) in the file's unit; those of `tasks` are rounded down
     order: tuple[int, ...]  # the tasks' indices, highest priority first
-    periods: tuple[int, ...] = ()  # (tasks,) T; empty where tasks run once, like the next two
-    supply: tuple[int, ...] = ()  # (partitions,) Q, at most P
-    supply_periods: tuple[int, ...] = ()  # (partitions,) P
+    supplies: tuple[Supply, ...] = ()  # (partitions,) empty where Eq. 1 is the exact test
+
+    @functools.cached_property
+    def wcet(self) -> tuple[int, ...]:
+        """(tasks,) C. Without `supplies` it equals the level's demand of time."""
+        return tuple(task.wcet for task in self.tasks)
+
+    @functools.cached_property
+    def deadlines(self) -> tuple[int, ...]:
+        """(tasks,) D."""
+        return tuple(task.deadline for task in self.tasks)
+
+    @functools.cached_property
+    def periods(self) -> tuple[int, ...]:
+        """(tasks,) T, with 0 for a task that runs once."""
+        return tuple(task.period for task in self.tasks)
 
 
 @dataclasses.dataclass(frozen=True)
 class Level:
     """Tasks into partitions, or partitions into nodes.
 
-    Utilization is the largest, over the bins, of weight · time load / size + (1 − weight) · memory load /
-    size (Eq. 5, 11). The second objective is `cost_unit` times an integer: the sum of Eq. 1's finish times
-    (Eq. 6), or of the delays that cross nodes (Eq. 12).
+    Utilization is the largest, over the bins, of Σ weight · load / size over the resources (Eq. 5, 11). The
+    second objective is `cost_unit` times an integer: the sum of Eq. 1's finish times (Eq. 6), or of the
+    delays that cross nodes (Eq. 12). On a `periodic` level it is 1 / headroom instead.
     """
 
     kind: Literal["tasks", "partitions"]
     items: tuple[str, ...]
     bins: tuple[str, ...]
-    time: Resource
-    memory: Resource  # where memory doesn't count, demands are 0, sizes 1 and `weight` is 1
-    has_memory: bool
-    weight: Fraction
+    resources: tuple[Resource, ...]  # time, then memory
+    has_memory: bool  # where memory doesn't count, its demands and its weight are 0
     cost_unit: Fraction
+    periodic: bool = False  # on the task level, whether any task has a period
     timing: Timing | None = None  # on the task level
     delays: tuple[tuple[int, int, int], ...] = ()  # (i, j, both directions summed), with i < j
     separate: tuple[Group, ...] = ()  # groups may overlap, here and in `together`
-    separate_rules: tuple[str, ...] = ()  # whence each group comes: "separate", "replicas" or "periods"
+    separate_rules: tuple[str, ...] = ()  # whence each group comes: "separate" or "replicas"
     together: tuple[Group, ...] = ()
     allowed: tuple[tuple[bool, ...], ...] | None = None  # (items, bins); None allows everything
     misfits: frozenset[tuple[int, int]] = frozenset()  # (item, bin) barred in `allowed` by a period alone
@@ -79,14 +98,22 @@ class Level:
     max_moves: int | None = None  # how many items may leave their bin in `origin`
 
     @property
-    def periodic(self) -> bool:
-        """Whether response times, not Eq. 1's finish times, must meet the deadlines."""
-        return bool(self.timing and self.timing.periods)
+    def time(self) -> Resource:
+        return self.resources[0]
+
+    @property
+    def memory(self) -> Resource:
+        return self.resources[1]
+
+    @property
+    def weight(self) -> Fraction:
+        """Time's share of utilization."""
+        return self.time.weight
 
     @property
     def cost_name(self) -> str:
-        """The name of the second objective."""
-        return LEVELS[self.kind].cost_name
+        """The name of the second objective, as it is minimised."""
+        return INVERSE_HEADROOM if self.periodic else LEVELS[self.kind].cost_name
 
     def named(self, allocation: Iterable[int]) -> dict[str, str]:
         return {item: self.bins[bin_] for item, bin_ in zip(self.items, allocation, strict=True)}
@@ -97,37 +124,83 @@ class Level:
         return tuple(index.get(allocation.get(item, ""), -1) for item in self.items)
 
 
-def task_level(system: System) -> Level:
-    """Tasks into partitions. Replicas are kept in different partitions."""
+def reported(cost_name: str, cost: float) -> tuple[str, float]:
+    """A second objective's name and value as users see them. Its own inverse, as to the value."""
+    return (
+        ("headroom", 1 / cost if cost else math.inf) if cost_name == INVERSE_HEADROOM else (cost_name, cost)
+    )
+
+
+def task_timings(system: System, unit: Fraction) -> tuple[TaskTiming, ...]:
+    """The tasks in integers of `unit`. Their ranks count from 0, and are equal only for equal priorities."""
+    sign = 1 if system.priority_order == "smallest-first" else -1
+    keys = [
+        (task.due, index) if task.priority is None else (sign * Fraction(task.priority), 0)
+        for index, task in enumerate(system.tasks)
+    ]
+    ranks = {key: rank for rank, key in enumerate(sorted(set(keys)))}
+    timings = []
+    for task, key in zip(system.tasks, keys):
+        wcet, period, deadline, jitter, blocking, offset = whole_units(task_times(task), unit)
+        timings.append(
+            TaskTiming(
+                wcet, period, deadline, ranks[key], jitter, blocking, offset if task.at_window else None
+            )
+        )
+    return tuple(timings)
+
+
+def task_times(task: Task) -> tuple[Any, ...]:
+    """All that a unit of time must divide."""
+    return task.wcet, task.period or 0, task.due, task.jitter, task.blocking, task.offset
+
+
+def task_level(system: System, supplies: Sequence[Supply] | None = None) -> Level:
+    """Tasks into partitions, which get these `supplies`; by default `assumed_supplies`.
+
+    Replicas are kept in different partitions.
+    """
     tasks, partitions = system.tasks, system.partitions
     if not tasks:
         raise InputError("the system has no tasks, so it has no task level")
-    wcet = [Fraction(task.wcet) for task in tasks]
-    frames = [Fraction(partition.frame) for partition in partitions]
-    periods = [Fraction(task.period) for task in tasks if task.period]
-    supply_periods = [_supply_period(system, partition) for partition in partitions] if periods else []
-    supply = list(map(min, frames, supply_periods))
-    if periods:
+    supplies = assumed_supplies(system) if supplies is None else supplies
+    periodic = any(task.period for task in tasks)
+    frames = [supply.budget * supply.unit for supply in supplies]
+    if periodic:
         # Σ C·P/T ≤ Q, divided by P: a task's demand is then the same in every partition.
-        time = _resource([[c / t] for c, t in zip(wcet, periods)], frames, partitions, supply_periods)
+        rates = [
+            [Fraction(task.wcet) / Fraction(task.period) if task.period else Fraction(0)] for task in tasks
+        ]
+        usable = [supply.unit * supply.total * supply.period / supply.cycle for supply in supplies]
+        time = _resource("time", rates, frames, partitions, [s.period * s.unit for s in supplies], usable)
     else:
-        time = _resource([[c] for c in wcet], frames, partitions)
-    tick = common_unit([*wcet, *periods, *supply, *supply_periods])
-    deadlines = tuple(Fraction(task.deadline or task.period or 0) for task in tasks)
-    ranks = deadlines if tasks[0].priority is None else [-Fraction(task.priority or 0) for task in tasks]
-    timing = Timing(
-        tick=tick,
-        wcet=_whole(wcet, tick),
-        deadlines=_whole(deadlines, tick),
-        exact_deadlines=deadlines,
-        order=tuple(sorted(range(len(tasks)), key=ranks.__getitem__)),
-        periods=_whole(periods, tick),
-        supply=_whole(supply, tick),
-        supply_periods=_whole(supply_periods, tick),
-    )
-    level = _level("tasks", system, tasks, partitions, time, tick / len(tasks))
+        usable = [supply.usable * supply.unit for supply in supplies]
+        time = _resource("time", [[task.wcet] for task in tasks], frames, partitions, usable=usable)
+    if simple := _follows_equation_1(tasks, supplies):
+        unit = common_unit(task.wcet for task in tasks)
+    else:
+        unit = common_unit([*itertools.chain(*map(task_times, tasks)), *(supply.unit for supply in supplies)])
+    timings = task_timings(system, unit)
+    order = tuple(sorted(range(len(tasks)), key=lambda task: timings[task].rank))
+    rescaled = () if simple else tuple(supply.rescaled(unit) for supply in supplies)
+    timing = Timing(unit, timings, tuple(Fraction(task.due) for task in tasks), order, rescaled)
+    level = _level("tasks", system, tasks, partitions, time, unit / len(tasks))
     level = _separating(level, "replicas", _groups(system.replicas, level.items))
-    return dataclasses.replace(level, timing=timing)
+    level = dataclasses.replace(level, timing=timing, periodic=periodic)
+    tied = {
+        index: task.period for index, task in enumerate(timings) if task.period and task.offset is not None
+    }
+    return _barring(level, tied, lambda period: [supply.arrivals(period) is None for supply in rescaled])
+
+
+def _follows_equation_1(tasks: Sequence[Task], supplies: Sequence[Supply]) -> bool:
+    """Whether each task finishes just after its own time and that of the tasks above it."""
+    if any(
+        task.period or task.jitter or task.blocking or task.offset or not task.at_window for task in tasks
+    ):
+        return False
+    tied = tasks[0].priority is not None and len({task.priority for task in tasks}) < len(tasks)
+    return not tied and all(s.cycle == s.period and all(start == 0 for start, _ in s.spans) for s in supplies)
 
 
 def partition_level(system: System, tasks: Sequence[int] | Mapping[str, str] | None = None) -> Level:
@@ -135,19 +208,14 @@ def partition_level(system: System, tasks: Sequence[int] | Mapping[str, str] | N
     partitions, nodes = system.partitions, system.nodes
     if not nodes:
         raise InputError("the system has no nodes, so it has no partition level")
-    frames = [Fraction(node.frame) for node in nodes]
-    periods = {index: Fraction(row.period) for index, row in enumerate(partitions) if row.period}
-    shares = [Fraction(row.frame) / periods.get(index, 1) for index, row in enumerate(partitions)]
-    if len(periods) == len(partitions):
-        time = _resource([[share] for share in shares], frames, nodes, frames)
-    elif periods:
-        loads = [[share * (f if i in periods else 1) for f in frames] for i, share in enumerate(shares)]
-        time = _resource(loads, frames, nodes)
-    else:
-        time = _resource([[share] for share in shares], frames, nodes)
     delays, unit = _delays(system)
-    level = _level("partitions", system, partitions, nodes, time, unit)
-    level = _with_periods(dataclasses.replace(level, delays=delays), periods, frames)
+    level = _level("partitions", system, partitions, nodes, _node_time(partitions, nodes), unit)
+    clocks = [(Fraction(node.frame), Fraction(node.tick or 0)) for node in nodes]
+    level = _barring(
+        dataclasses.replace(level, delays=delays),
+        {index: Fraction(row.period) for index, row in enumerate(partitions) if row.period},
+        lambda period: [bool(frame % period or (tick and period % tick)) for frame, tick in clocks],
+    )
     if tasks is None or not system.replicas:
         return level
     names = [task.name for task in system.tasks]
@@ -185,28 +253,39 @@ def kinds_of(system: System) -> list[str]:
     return [name for name, kind in LEVELS.items() if getattr(system, name) and getattr(system, kind.bins)]
 
 
-def common_unit(values: Iterable[Fraction]) -> Fraction:
-    """The largest number of which every value is a whole multiple; 1 if all are zero."""
-    ratios = {value.as_integer_ratio() for value in values}
-    return Fraction(math.gcd(*(top for top, _ in ratios)) or 1, math.lcm(*(bottom for _, bottom in ratios)))
-
-
-def _whole(values: Iterable[Fraction], unit: Fraction) -> tuple[int, ...]:
-    return tuple(value // unit for value in values)
+def _node_time(partitions: Sequence[Partition], nodes: Sequence[Node]) -> Resource:
+    """What each partition takes of each node's major frame."""
+    frames, kinds = (
+        [Fraction(node.frame) for node in nodes],
+        {(node.frame, node.tick): node for node in nodes},
+    )
+    with_period = {bool(row.period) for row in partitions}
+    if len(with_period) == 1 and len({tick for _, tick in kinds}) == 1:
+        shares = [[in_ticks(row.frame, nodes[0].tick) / Fraction(row.period or 1)] for row in partitions]
+        return _resource("time", shares, frames, nodes, frames if with_period.pop() else None)
+    columns = {}
+    for kind, node in kinds.items():
+        budgets = (reservation_on(node, row) for row in partitions)
+        columns[kind] = [frame * Fraction(node.frame) / period for frame, period in budgets]
+    return _resource("time", list(zip(*(columns[node.frame, node.tick] for node in nodes))), frames, nodes)
 
 
 def _resource(
-    demand: Sequence[Sequence[Fraction]],
+    name: str,
+    demand: Sequence[Sequence[Any]],
     sizes: Sequence[Fraction],
     bins: Sequence[Partition | Node],
     factors: Sequence[Fraction] | None = None,
+    usable: Sequence[Fraction] | None = None,
 ) -> Resource:
-    """An item's load in a bin, in the unit of `sizes`, is its demand times the bin's factor."""
+    """An item's load in a bin, in the unit of `sizes` and `usable`, is its demand times the bin's factor."""
     unit = common_unit(itertools.chain.from_iterable(demand))
     units = tuple(unit * factor for factor in factors or [Fraction(1)] * len(bins))
     size = tuple(whole / one for whole, one in zip(sizes, units))
-    limit = tuple(whole * Fraction(row.cap) for whole, row in zip(size, bins))
-    return Resource(tuple(_whole(row, unit) for row in demand), tuple(map(int, limit)), size, limit, units)
+    limits = (min(whole * Fraction(row.cap), most) for whole, row, most in zip(sizes, bins, usable or sizes))
+    limit = tuple(most / one for most, one in zip(limits, units))
+    whole = tuple(whole_units(row, unit) for row in demand)
+    return Resource(name, Fraction(0), whole, tuple(map(int, limit)), size, limit, units)
 
 
 def _level(
@@ -220,23 +299,24 @@ def _level(
     """What both levels have alike."""
     names, bin_names = tuple(item.name for item in items), tuple(row.name for row in bins)
     has_memory = items[0].memory is not None and bins[0].memory is not None
-    demand = [[Fraction(has_memory and (item.memory or 0))] for item in items]
+    demand = [[(has_memory and item.memory) or 0] for item in items]
     sizes = [Fraction((has_memory and row.memory) or 1) for row in bins]
     anywhere = (True,) * len(bins)
-    allowed = tuple(
-        tuple(map(set(item.allowed).__contains__, bin_names)) if item.allowed else anywhere for item in items
-    )
+    rows = {
+        own: tuple(map(set(own).__contains__, bin_names)) for own in {item.allowed for item in items} if own
+    }
+    allowed = tuple(rows[item.allowed] if item.allowed else anywhere for item in items)
+    weight = Fraction(getattr(system.weights, kind) if has_memory else 1)
+    weighted = (time, weight), (_resource("memory", demand, sizes, bins), 1 - weight)
     level = Level(
         kind=kind,
         items=names,
         bins=bin_names,
-        time=time,
-        memory=_resource(demand, sizes, bins),
+        resources=tuple(dataclasses.replace(resource, weight=share) for resource, share in weighted),
         has_memory=has_memory,
-        weight=Fraction(getattr(system.weights, kind) if has_memory else 1),
         cost_unit=cost_unit,
         together=_groups(system.together, names),
-        allowed=None if all(row == anywhere for row in allowed) else allowed,
+        allowed=None if all(map(all, rows.values())) else allowed,
     )
     return _separating(level, "separate", _groups(system.separate, names))
 
@@ -252,17 +332,11 @@ def _separating(level: Level, rule: str, groups: Sequence[Group]) -> Level:
     return dataclasses.replace(level, separate=(*level.separate, *groups), separate_rules=rules)
 
 
-def _supply_period(system: System, partition: Partition) -> Fraction:
-    """A partition without a period runs once in its node's frame; the longest frame is the worst case."""
-    frames = (node.frame for node in system.nodes if not partition.allowed or node.name in partition.allowed)
-    return Fraction(partition.period or max(frames))
-
-
 def _delays(system: System) -> tuple[tuple[tuple[int, int, int], ...], Fraction]:
     index = {partition.name: position for position, partition in enumerate(system.partitions)}
     exact = {delay: Fraction(delay) for delay in {row.delay for row in system.delays}}
     unit = common_unit(exact.values())
-    whole = dict(zip(exact, _whole(exact.values(), unit)))
+    whole = dict(zip(exact, whole_units(exact.values(), unit)))
     totals: dict[tuple[int, int], int] = {}
     for row in system.delays:
         first, second = sorted((index[row.source], index[row.to]))
@@ -271,17 +345,14 @@ def _delays(system: System) -> tuple[tuple[tuple[int, int, int], ...], Fraction]
     return tuple((*pair, total) for pair, total in sorted(totals.items())), unit
 
 
-def _with_periods(level: Level, periods: Mapping[int, Fraction], frames: Sequence[Fraction]) -> Level:
-    """A period must divide its node's frame, and the periods on one node must divide one another."""
-    unit = common_unit([*periods.values(), *frames])
-    ticks, lengths = dict(zip(periods, _whole(periods.values(), unit))), _whole(frames, unit)
-    clashes = [(i, j) for (i, a), (j, b) in itertools.combinations(ticks.items(), 2) if a % b and b % a]
-    level = _separating(level, "periods", clashes)
-    allowed = level.allowed or ((True,) * len(frames),) * len(level.items)
-    pairs = itertools.product(ticks, range(len(frames)))
-    misfits = frozenset((i, node) for i, node in pairs if lengths[node] % ticks[i] and allowed[i][node])
-    if not misfits:
-        return level
-    rows = enumerate(allowed)
-    allowed = tuple(tuple(ok and (i, node) not in misfits for node, ok in enumerate(row)) for i, row in rows)
-    return dataclasses.replace(level, allowed=allowed, misfits=misfits)
+def _barring(level: Level, periods: Mapping[int, Any], unsuited: Callable[[Any], list[bool]]) -> Level:
+    """Keep each item of `periods` out of the bins that are `unsuited` to its period."""
+    barred = {period: bins for period in set(periods.values()) if any(bins := unsuited(period))}
+    allowed, misfits = list(level.allowed or ((True,) * len(level.bins),) * len(level.items)), set()
+    for item, period in periods.items():
+        if period in barred:
+            misfits |= {(item, bin_) for bin_, no in enumerate(barred[period]) if no and allowed[item][bin_]}
+            allowed[item] = tuple(fits and not no for fits, no in zip(allowed[item], barred[period]))
+    return (
+        dataclasses.replace(level, allowed=tuple(allowed), misfits=frozenset(misfits)) if misfits else level
+    )

@@ -1,10 +1,13 @@
 """A system as its owner describes it: named, validated, and with every number an exact decimal."""
 
+import bisect
+import collections
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
-from typing import Annotated, Any, Literal, Self
+from fractions import Fraction
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -12,6 +15,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PrivateAttr,
     StringConstraints,
     ValidationInfo,
     field_validator,
@@ -23,6 +27,7 @@ from jaxsweep.errors import suggest
 MAX_ROWS = {"tasks": 20_000, "partitions": 1_000, "nodes": 256, "delays": 250_000}
 MAX_PERIODS = 2_000  # different ones among the tasks: exact loads grow with their least common multiple
 MAX_DIGITS = 24  # before the decimal point, and twice as many after it
+DOUBTFUL_ODDS = 3  # pairs of tasks against deadline order for each one in it; a few exceptions are usual
 GROUPS = ("separate", "together", "replicas")
 
 Place = tuple[str | int, ...]  # a table, then a row's index and a field
@@ -73,12 +78,30 @@ class Task(Record):
     name: Name
     wcet: Positive = Field(description="Worst-case execution time")
     memory: Amount | None = None
-    period: Positive | None = Field(None, description="Time between releases; all tasks have one, or none")
-    deadline: Positive | None = Field(None, description="From the release; by default the period")
-    priority: Rank | None = Field(None, description="Highest runs first; by default the shortest deadline")
+    period: Positive | None = Field(None, description="Time between arrivals; without one the task runs once")
+    deadline: Positive | None = Field(None, description="From the arrival; by default the period")
+    priority: Rank | None = Field(
+        None, description="See priority_order; by default the shortest deadline runs first"
+    )
+    jitter: Amount = Field(Decimal(0), description="How late after its arrival it may be released")
+    blocking: Amount = Field(Decimal(0), description="Its longest wait for a less urgent task")
+    release: Literal["any", "window"] | None = Field(
+        None, description="At any time, the default with a period; or as a window of its partition opens"
+    )
+    offset: Amount = Field(
+        Decimal(0), description="From that opening to its arrival; `any` covers every offset"
+    )
     allowed: Names | None = Field(None, description="The only partitions that may hold the task")
 
-    _deadline = field_validator("deadline")(_within_period)
+    @property
+    def at_window(self) -> bool:
+        """Whether it arrives at a known time after a window opens."""
+        return self.release == "window" or (self.release is None and not self.period)
+
+    @property
+    def due(self) -> Decimal:
+        """The deadline, stated or not."""
+        return self.deadline or self.period or Decimal(0)
 
 
 class Partition(Record):
@@ -94,9 +117,18 @@ class Partition(Record):
 
 class Node(Record):
     name: Name
+    tick: Positive | None = Field(None, description="Windows start and last in whole ticks")
+    switch: Amount = Field(Decimal(0), description="Time lost at the start of each window")
     frame: Positive = Field(description="Length of the major frame")
     memory: Positive | None = None
     cap: Cap = Field(Decimal(1), description="The share of its time and of its memory that may be used")
+
+    @field_validator("frame")
+    @classmethod
+    def _whole_ticks(cls, frame: Decimal | None, info: ValidationInfo) -> Decimal | None:
+        if frame and (tick := info.data.get("tick")) and Fraction(frame) % Fraction(tick):
+            raise ValueError(f"{frame} is not a whole number of ticks of {tick}")
+        return frame
 
 
 class Delay(Record):
@@ -135,6 +167,14 @@ class Inconsistent(ValueError):
     """Rows that are each well formed, but don't agree with one another."""
 
 
+class Source(NamedTuple):
+    """A system's files, for reports. It plays no part in whether two systems are equal."""
+
+    name: str
+    sha256: str
+    dismissed: tuple[str, ...] = ()  # columns that were not read
+
+
 class System(Record):
     """Tasks, partitions and nodes, with the rules that bind them.
 
@@ -151,7 +191,7 @@ class System(Record):
         json_schema_extra={"description": "Tasks, partitions and nodes, with the rules that bind them."}
     )
 
-    version: Literal[1, "1"] = Field(1, description="Version of this format")
+    version: Literal[1, 2, "1", "2"] = Field(1, description="Version of this format; 2 only adds fields")
     name: Name | None = Field(None, description="A title for reports")
     tasks: tuple[Task, ...] = Field((), max_length=MAX_ROWS["tasks"])
     partitions: tuple[Partition, ...] = Field(min_length=1, max_length=MAX_ROWS["partitions"])
@@ -160,8 +200,30 @@ class System(Record):
     together: tuple[Group, ...] = Field((), description="All of a group share a partition, or a node")
     replicas: tuple[Group, ...] = Field((), description="Tasks that must end on different nodes")
     delays: tuple[Delay, ...] = Field((), max_length=MAX_ROWS["delays"])
+    priority_order: Literal["largest-first", "smallest-first"] | None = Field(
+        None, description="Which priority is the most urgent; by default the largest, as in ARINC 653"
+    )
     weights: Weights = Field(default_factory=Weights)
     units: Units = Field(default_factory=Units)
+
+    _source: Source | None = PrivateAttr(None)
+
+    @property
+    def source(self) -> Source | None:
+        """Where `load` read it."""
+        return self._source
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, System) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def with_source(self, source: Source) -> Self:
+        """A copy that knows where it was read."""
+        copy = self.model_copy()
+        copy._source = source
+        return copy
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -188,21 +250,52 @@ def inconsistencies(data: Mapping[str, Any]) -> Iterator[Fault]:
 
 def _missing_fields(tables: Mapping[str, dict[int, Any]]) -> Iterator[Fault]:
     tasks = tables["tasks"]
-    periodic = any("period" in row for row in tasks.values())
-    all_or_none = [("tasks", field) for field in ("period", "priority", "memory")]
+    all_or_none = [("tasks", field) for field in ("priority", "memory")]
     for table, field in [*all_or_none, ("partitions", "memory"), ("nodes", "memory")]:
         lacking = [index for index, row in tables[table].items() if field not in row]
         if len(lacking) < len(tables[table]):
             yield from (((table, row, field), f"missing, though other {table} have one") for row in lacking)
     if len({as_name(row.get("period")) for row in tasks.values()}) > MAX_PERIODS:
         yield ("tasks",), f"more than the limit of {MAX_PERIODS:,} different periods"
-    if not periodic:
-        lacking = [index for index, row in tasks.items() if "deadline" not in row]
-        yield from ((("tasks", index, "deadline"), "missing") for index in lacking)
-    elif not tables["nodes"]:
-        text = "missing; periodic tasks need it where no node is given"
+    lacking = [index for index, row in tasks.items() if "deadline" not in row and "period" not in row]
+    yield from ((("tasks", index, "deadline"), "missing") for index in lacking)
+    if not tables["nodes"] and any(map(_outlasts_window, tasks.values())):
+        text = "missing; where no node is given, tasks with a period, jitter, blocking or offset need it"
         lacking = [index for index, row in tables["partitions"].items() if "period" not in row]
         yield from ((("partitions", index, "period"), text) for index in lacking)
+
+
+def _outlasts_window(task: Mapping[str, Any]) -> bool:
+    """Whether it may have to wait for its partition's next window."""
+    stated = (task.get(field) for field in ("jitter", "blocking", "offset"))
+    return "period" in task or task.get("release") == "any" or any(stated)
+
+
+def doubtful_priorities(system: System) -> Iterator[Fault]:
+    """Priorities that mostly run against the deadlines were probably numbered from the most urgent.
+
+    A file that states version 1 has no choice to make: there the largest runs first.
+    """
+    stated_old = "version" in system.model_fields_set and int(system.version) == 1
+    if system.priority_order or stated_old or not system.tasks or system.tasks[0].priority is None:
+        return
+    by_deadline = collections.defaultdict(list)
+    for task in system.tasks:
+        by_deadline[task.due].append(task.priority or Decimal(0))
+    earlier, against, along = list[Decimal](), 0, 0  # pairs, as in Kendall's tau
+    for deadline in sorted(by_deadline):
+        against += sum(bisect.bisect_left(earlier, priority) for priority in by_deadline[deadline])
+        along += sum(
+            len(earlier) - bisect.bisect_right(earlier, priority) for priority in by_deadline[deadline]
+        )
+        for priority in by_deadline[deadline]:
+            bisect.insort(earlier, priority)
+    if against > DOUBTFUL_ODDS * along:
+        text = "the smaller priorities go with the shorter deadlines, but by default the largest runs first"
+        yield (
+            ("tasks",),
+            f"{text}; set priority_order to smallest-first, or to largest-first if that is meant",
+        )
 
 
 def _wrong_references(

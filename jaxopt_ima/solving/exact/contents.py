@@ -15,7 +15,7 @@ import numpy as np
 from jaxopt_ima.solving.budget import Budget
 from jaxopt_ima.solving.exact.parts import move_limit, open_bins, priority_order
 from jaxopt_ima.spec.level import Level
-from jaxopt_ima.spec.response import response_time
+from jaxopt_ima.spec.response import response_times
 
 _VECTOR_ROUNDS = 40  # of the response-time iteration; the few sets that need more get it one by one
 
@@ -124,7 +124,11 @@ def _meets_deadline(
     """For each set of the tasks `above`, given with their bits: `response_time`'s verdict on `task`."""
     timing = level.timing
     assert timing is not None
-    supply, period, deadline = timing.supply[bin_], timing.supply_periods[bin_], timing.deadlines[task]
+    supply, period, deadline = (
+        timing.supplies[bin_].total,
+        timing.supplies[bin_].period,
+        timing.deadlines[task],
+    )
     most = timing.wcet[task] + sum(
         -(-deadline // timing.periods[other]) * timing.wcet[other] for other in above
     )
@@ -150,6 +154,6 @@ def _meets_deadline(
     for index in open_:
         budget.spend(1e-4)
         higher = [other for other, bit in above.items() if masks[index] & bit == bit]
-        finish = response_time(level, task, bin_, higher)
+        finish = response_times([timing.tasks[one] for one in (*higher, task)], timing.supplies[bin_])[-1]
         verdict[index] = finish is not None and finish <= deadline
     return verdict

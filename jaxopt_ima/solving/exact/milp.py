@@ -149,8 +149,7 @@ def _add_deadlines(model: _Model, level: Level, places: np.ndarray, elastic: boo
         for bin_ in range(len(level.bins)):
             limit = deadline
             if level.periodic and not elastic:
-                supply, period = timing.supply[bin_], timing.supply_periods[bin_]
-                limit = deadline // period * supply + max(deadline % period - period + supply, 0)
+                limit = timing.supplies[bin_].least(deadline)
             elif not elastic and level.time.capacity[bin_] <= deadline:
                 continue
             step = limit // _LARGEST + 1

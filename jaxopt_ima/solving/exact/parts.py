@@ -64,17 +64,14 @@ def only(level: Level, items: Iterable[int]) -> Level:
     if timing := level.timing:
         timing = dataclasses.replace(
             timing,
-            wcet=picked(timing.wcet),
-            deadlines=picked(timing.deadlines),
+            tasks=picked(timing.tasks),
             exact_deadlines=picked(timing.exact_deadlines),
-            periods=picked(timing.periods),
             order=within(timing.order),
         )
     return dataclasses.replace(
         level,
         items=picked(level.items),
-        time=dataclasses.replace(level.time, demand=picked(level.time.demand)),
-        memory=dataclasses.replace(level.memory, demand=picked(level.memory.demand)),
+        resources=tuple(dataclasses.replace(own, demand=picked(own.demand)) for own in level.resources),
         timing=timing,
         delays=tuple(
             (index[a], index[b], delay) for a, b, delay in level.delays if a in index and b in index

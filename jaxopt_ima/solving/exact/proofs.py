@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from jaxopt_ima.solving.exact.parts import only, open_bins, units
 from jaxopt_ima.spec.checker import evaluate, plain
 from jaxopt_ima.spec.level import LEVELS, Group, Level
-from jaxopt_ima.spec.response import response_time
+from jaxopt_ima.spec.response import response_times
 
 _MOST_BIN_SETS = 200  # each costs a pass over the items
 
@@ -68,8 +68,8 @@ def _fits_alone(level: Level, unit: Group, bin_: int) -> bool:
         return True
     tasks = sorted(unit, key=timing.order.index) if len(unit) > 1 else unit
     finish: Sequence[int | None] = list(itertools.accumulate(timing.wcet[task] for task in tasks))
-    if level.periodic:
-        finish = [response_time(level, task, bin_, tasks[:rank]) for rank, task in enumerate(tasks)]
+    if timing.supplies:
+        finish = response_times([timing.tasks[task] for task in tasks], timing.supplies[bin_])
     return all(end is not None and end <= timing.deadlines[task] for task, end in zip(tasks, finish))
 
 
@@ -118,6 +118,6 @@ def _demand_exceeds_deadline(level: Level) -> Iterator[Proof]:
         while capacities and capacities[-1] <= timing.deadlines[task]:
             full += capacities.pop()
         if due > (possible := full + len(capacities) * timing.deadlines[task]):
-            reason = f"the tasks due by {plain(timing.exact_deadlines[task])} take {plain(due * timing.tick)}"
-            reason += f", and the partitions can do {plain(possible * timing.tick)} by then"
+            reason = f"the tasks due by {plain(timing.exact_deadlines[task])} take {plain(due * timing.unit)}"
+            reason += f", and the partitions can do {plain(possible * timing.unit)} by then"
             yield Proof(reason, tuple(sorted(by_deadline[:count])))

@@ -197,8 +197,8 @@ def test_all_faults_are_named_at_once(load, tmp_path):
 @pytest.mark.parametrize(
     ("tasks", "message"),
     [
-        ([{"period": 5, "deadline": 6}], "deadline: 6 is longer than the period"),
-        ([{"period": 5}, {"deadline": 6}], r"row 2 \(t1\), period: missing, though other tasks have one"),
+        ([{"period": 5, "release": "late"}], "release: expected 'any' or 'window', not 'late'"),
+        ([{"period": 5}, {}], r"row 2 \(t1\), deadline: missing"),
         ([{"period": 5}], "partitions rows 1, 2, period: missing"),
         ([{"deadline": 5, "memory": 1}, {"deadline": 5}], "memory: missing"),
         ([{"deadline": "1e999999"}], "more than 24 digits"),
@@ -223,7 +223,7 @@ BAD_FILES = {
     "twice.json": ('{"tasks": [], "tasks": []}', "'tasks' is given twice"),
     "twice.yaml": ("tasks: []\ntasks: []", "'tasks' is given twice"),
     "broken.yaml": ("tasks: [", "line 2"),
-    "newer.json": (json.dumps({**PLAIN, "version": 2}), "not a version that this release reads"),
+    "newer.json": (json.dumps({**PLAIN, "version": 3}), "not a version that this release reads"),
     "text.xlsx": ("name,wcet", "not a readable xlsx"),
     "old.xls": ("x", "save it as"),
     "alone.csv": (CSV, "one table is not a whole system"),

@@ -65,7 +65,7 @@ def test_levels_too_large_for_one_block(tasks, partitions):
     level = task_level(ima.generate(1, tasks, partitions, 2))
     violations, judged = both(level, count=20)
     assert violations[:3].any(1).all()
-    units = level.memory.unit[0], level.time.unit[0], level.timing.tick
+    units = level.memory.unit[0], level.time.unit[0], level.timing.unit
     for row, rule, unit in zip(violations, ("memory", "time", "deadline"), units):
         np.testing.assert_array_equal(row, [total // unit for total in excess(judged, rule)])
 

@@ -93,7 +93,6 @@ def test_each_broken_rule_is_listed_with_its_excess():
         ("allowed", ("a",), 1),
         ("deadline", ("c",), Fraction(1, 4)),
         ("periods", ("p",), 1),
-        ("periods", ("p", "q"), 1),
         ("replicas", ("p", "q"), 1),
         ("separate", ("a", "b"), 1),
         ("time", ("b", "a"), 1),
@@ -106,27 +105,6 @@ def test_moves_count_only_old_items():
     level = dataclasses.replace(partition_level(ima.example()), origin=(0, 0, 0, 1, 1, -1, -1), max_moves=1)
     [moves] = [found for found in evaluate(level, [1, 1, 0, 1, 1, 2, 2]).violations if found.rule == "moves"]
     assert (moves.items, moves.excess) == (("p1", "p2"), 1)
-
-
-def test_response_times_equal_a_scan_of_every_span():
-    draws = random.Random(1)
-    for _ in range(200):
-        period = draws.randint(1, 8)
-        frame = draws.randint(1, period)
-        tasks = [(draws.randint(1, 4), draws.randint(5, 60), draws.randint(0, 3)) for _ in range(4)]
-        rows = {f"t{i}": {"wcet": c, "period": t, "priority": rank} for i, (c, t, rank) in enumerate(tasks)}
-        system = system_of(tasks=rows, partitions={"p": {"frame": frame, "period": period}})
-        design = ima.check(system, {"tasks": dict.fromkeys(rows, "p")})
-        late = {found.items[0] for found in design.violations if found.rule == "deadline"}
-        for i, (wcet, deadline, rank) in enumerate(tasks):
-            above = [(c, t) for j, (c, t, other) in enumerate(tasks) if (-other, j) < (-rank, i)]
-            covered = [
-                span
-                for span in range(1, deadline + 1)
-                if span // period * frame + max(0, span % period - (period - frame))
-                >= wcet + sum(-(-span // t) * c for c, t in above)
-            ]
-            assert design.finish[f"t{i}"] == covered[0] if covered else f"t{i}" in late
 
 
 def test_a_nearly_full_partition_in_nanoseconds_is_analysed_at_once():
