@@ -20,10 +20,16 @@ def decode(content: bytes, source: str) -> str:
         raise InputError(f'{source} is not UTF-8 text: save it as UTF-8 ("CSV UTF-8" in Excel)') from None
 
 
+def bare(heading: str) -> str:
+    """A heading's letters and digits in lower case, so that `TaskName` and `task name` are one."""
+    return re.sub(r"[\W_]", "", heading.casefold()) or heading
+
+
 def split_csv(text: str, source: str) -> tuple[list[list[str]], str]:
     """A table's rows of stripped cells, blank rows included, and the separator that splits the most rows.
 
     Decimal commas and lists in a cell split some rows, but only the separator splits the headings too.
+    In a .txt file where that splits no more than half of them, spaces separate.
     """
     text = re.sub(r"\Asep=.?", "", text) + "\n\n\n"  # Excel's hint is no row; an open quote swallows the end
 
@@ -32,6 +38,9 @@ def split_csv(text: str, source: str) -> tuple[list[list[str]], str]:
 
     try:
         separator = max(SEPARATORS, key=lambda mark: sum(len(row) > 1 for row in islice(rows(mark), SAMPLE)))
+        filled = [row for row in islice(rows(separator), SAMPLE) if any(row) and not row[0].startswith("#")]
+        if source.lower().endswith(".txt") and 2 * sum(len(row) > 1 for row in filled) <= len(filled):
+            separator, text = " ", re.sub(r"(?<! ) +(?=[\r\n])", "", text)
         table = [[cell.strip() for cell in row] for row in rows(separator)]
     except csv.Error as error:
         raise InputError(f"{source}: {error}; is a quote left open?") from None

@@ -1,5 +1,6 @@
 """Labelled images from files, folders, archives or a name. Nothing here imports JAX or loads a pickle."""
 
+import contextlib
 import dataclasses
 import numbers
 import os
@@ -10,9 +11,9 @@ import numpy as np
 
 from jaxattack.core.inputs import as_images
 from jaxattack.data import arrays, downloads, folders
-from jaxattack.data.classes import Classes, number_labels, read_classes
+from jaxattack.data.classes import ORDERS, Classes, number_labels, order_note, read_classes
 from jaxattack.data.dataset import Dataset, Entry, RawData, rank_in_class
-from jaxattack.data.fitting import Fit, Size, as_size
+from jaxattack.data.fitting import MAX_BYTES, Fit, Size, as_size
 from jaxsweep.errors import InputError, naming, suggest
 from jaxsweep.files import StrPath
 
@@ -20,7 +21,6 @@ __all__ = ["Dataset", "load_data", "open_data"]
 
 DIGITS = Entry.of(Path(__file__).with_name("digits.npz"))
 NAMES = ("digits", *downloads.NAMES)
-MAX_BYTES = 8 * 2**30  # of float32 pixels in memory at once
 
 
 def load_data(source: StrPath = "digits", **options: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -70,7 +70,8 @@ def open_data(
         limit: the first images; from class folders, as evenly as possible from every class.
         resize: scale the shorter side to this many pixels, or the image to (height, width).
         crop: then cut this size out of the centre.
-        classes: names in the order of the model's outputs, a dict from name to output, or a file of either.
+        classes: names in the order of the model's outputs, a dict from name to output, or a file of either;
+            "sorted" for text order (0, 1, 10, 2), or "from-1" for labels that count from 1.
         labels: the file with the labels, where it is not found by its name.
         split: "train" or "test", where the source holds both.
         model: photos are fitted to its `input_shape`, and names are looked up in its `class_names`.
@@ -83,21 +84,28 @@ def open_data(
     if split not in ("train", "test"):
         raise InputError(f"split must be 'train' or 'test', not {split!r}")
     fit = Fit(as_size("resize", resize), as_size("crop", crop), getattr(model, "input_shape", None))
-    mapping = None if classes is None else read_classes(classes)
+    mapping = (
+        classes
+        if classes is None or (isinstance(classes, str) and classes in ORDERS)
+        else read_classes(classes)
+    )
     name = os.fspath(source)
-    found = _find(name, Path(labels).expanduser() if labels else None, split, fit.shape)
+    found = _find(name, Path(labels).expanduser() if labels else None, split, fit.shape, limit)
     with naming(name):
-        outputs, class_names, guessed = number_labels(found, mapping, getattr(model, "class_names", None))
+        outputs, class_names, order = number_labels(found, mapping, getattr(model, "class_names", None))
     rows = np.arange(len(outputs))[:limit]
     if found.by_class:
         rows = np.sort(np.argsort(rank_in_class(outputs), kind="stable")[:limit])
-    images, note = fit.apply(found.images, rows)
+    with naming(name) if isinstance(found.images, np.ndarray) else contextlib.nullcontext():
+        images, note = fit.apply(found.images, rows)
     files = tuple(found.files[row] for row in rows) if found.files else None
-    notes = tuple(filter(None, (*found.notes, note)))
-    return Dataset(images, outputs[rows], class_names, files, guessed, notes, found.is_split)
+    notes = tuple(filter(None, (*found.notes, order_note(order, outputs, class_names), note)))
+    return Dataset(images, outputs[rows], class_names, files, order, notes, found.is_split)
 
 
-def _find(name: str, labels: Path | None, split: str, shape: tuple[int, ...] | None) -> RawData:
+def _find(
+    name: str, labels: Path | None, split: str, shape: tuple[int, ...] | None, limit: int | None
+) -> RawData:
     path = Path(name).expanduser()
     if name in NAMES:
         if labels:
@@ -111,5 +119,5 @@ def _find(name: str, labels: Path | None, split: str, shape: tuple[int, ...] | N
     if labels and not labels.is_file():
         raise InputError(f"{labels}: no such file")
     if path.is_file() and path.suffix.lower() in arrays.SUFFIXES:
-        return arrays.read(Entry.of(path), Entry.of(labels) if labels else None, split, shape)
-    return folders.read(path, labels, split, shape)
+        return arrays.read(Entry.of(path), Entry.of(labels) if labels else None, split, shape, limit)
+    return folders.read(path, labels, split, shape, limit)

@@ -3,18 +3,18 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import re
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-from numpy.lib.format import open_memmap, read_array
+from numpy.lib import format as npy
 
-from jaxattack.core.inputs import as_images
 from jaxattack.data.dataset import Entry, RawData
-from jaxattack.data.tables import read_label_column
-from jaxsweep.errors import InputError, naming
+from jaxattack.data.tables import Labels, read_label_column
+from jaxsweep.errors import InputError
 
 SUFFIXES = (".npz", ".npy")
 IMAGE_WORDS = ("images", "image", "imgs", "x", "data", "inputs", "arr_0")
@@ -24,15 +24,20 @@ MAX_BYTES = 16 * 2**30  # that an .npz file may unpack to
 Shape = tuple[int, ...] | None
 
 
-def read(entry: Entry, labels: Entry | None, split: str, shape: Shape = None) -> RawData:
-    """An .npz file, or an .npy file with `labels` or the labels beside it. `shape` is the model's input."""
+def read(
+    entry: Entry, labels: Entry | None, split: str, shape: Shape = None, limit: int | None = None
+) -> RawData:
+    """An .npz file, or an .npy file with `labels` or the labels beside it.
+
+    `shape` is the model's input. Images past `limit` may be left out, but not their labels.
+    """
     path = Path(entry.name)
     if path.suffix.lower() == ".npz":
-        return _read_npz(entry, labels, split, shape)
-    images = _read_npy(entry)
+        return _read_npz(entry, labels, split, shape, limit)
+    images = _read_npy(entry, limit)
     if not labels and not (beside := label_file(path.name, (other.name for other in path.parent.iterdir()))):
         raise InputError(f"{path} has no labels: put labels.npy beside it, or name their file with --labels")
-    return _checked(images, _read_labels(labels or Entry.of(path.parent / str(beside))), entry.name, shape)
+    return _checked(*images, _read_labels(labels or Entry.of(path.parent / str(beside))), entry.name, shape)
 
 
 def label_file(images: str, others: Iterable[str]) -> str | None:
@@ -44,9 +49,10 @@ def label_file(images: str, others: Iterable[str]) -> str | None:
     return next((names[name] for name in wanted if name in names and Path(name).stem != stem), None)
 
 
-def _read_labels(entry: Entry) -> np.ndarray:
-    is_array = entry.name.lower().endswith(".npy")
-    return _read_npy(entry) if is_array else np.array(read_label_column(entry.read(), entry.name))
+def _read_labels(entry: Entry) -> Labels:
+    if entry.name.lower().endswith(".npy"):
+        return Labels(_read_npy(entry)[0], None, f"Labels are from {entry.name}")
+    return read_label_column(entry.read(), entry.name)
 
 
 @contextlib.contextmanager
@@ -61,42 +67,57 @@ def _reading(name: str) -> Iterator[None]:
         raise InputError(f"{name} is damaged or not a NumPy file: {error}") from None
 
 
-def _read_npy(entry: Entry) -> np.ndarray:
-    """The array; a file on disk is mapped, so that only the rows used are read."""
+def _read_npy(entry: Entry, limit: int | None = None) -> tuple[np.ndarray, int]:
+    """An array with at least its first `limit` rows, and how many rows it has. A file on disk is mapped."""
     with _reading(entry.name), entry.open() as file:
-        return open_memmap(entry.name, "r") if entry.on_disk else read_array(file, allow_pickle=False)
+        if limit and not entry.on_disk and npy.read_magic(file) == (1, 0):
+            shape, transposed, dtype = npy.read_array_header_1_0(file)
+            if shape and shape[0] > limit and not transposed and not dtype.hasobject:
+                content = file.read(limit * math.prod(shape[1:]) * dtype.itemsize)
+                return np.frombuffer(content, dtype).reshape(limit, *shape[1:]), shape[0]
+        file.seek(0)
+        array = (
+            npy.open_memmap(entry.name, "r") if entry.on_disk else npy.read_array(file, allow_pickle=False)
+        )
+        return array, len(array) if array.ndim else 0
 
 
-def _read_npz(entry: Entry, labels: Entry | None, split: str, shape: Shape) -> RawData:
+def _read_npz(entry: Entry, labels: Entry | None, split: str, shape: Shape, limit: int | None) -> RawData:
     name = entry.name
     with _reading(name), entry.open() as file, zipfile.ZipFile(file) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
             raise InputError(f"{name} unpacks to more than {MAX_BYTES >> 30} GiB: store the images as .npy")
         members = {member.removesuffix(".npy").lower(): member for member in archive.namelist()}
+        used: list[str] = []
 
-        def array(*words: str) -> np.ndarray:
+        def array(*words: str, limit: int | None = None) -> tuple[np.ndarray, int]:
             for key in (key for word in words for key in (word, f"{word}_{split}", f"{split}_{word}")):
                 if key in members:
-                    return _read_npy(Entry(f"{name}: {key}", functools.partial(archive.open, members[key])))
+                    used.append(key)
+                    return _read_npy(
+                        Entry(f"{name}: {key}", functools.partial(archive.open, members[key])), limit
+                    )
             raise InputError(f"{name} has no array named {words[0]!r}, only {', '.join(members) or 'none'}")
 
-        names = tuple(array("class_names").astype(str).ravel().tolist()) if "class_names" in members else None
-        given = _read_labels(labels) if labels else array(*LABEL_WORDS)
-        found = _checked(array(*IMAGE_WORDS), given, name, shape)
+        names = tuple(array("class_names")[0].astype(str).flat) if "class_names" in members else None
+        given = _read_labels(labels) if labels else Labels(array(*LABEL_WORDS)[0], None, "")
+        given = given._replace(class_names=given.class_names or (names and tuple(map(str, names))))
+        found = _checked(*array(*IMAGE_WORDS, limit=limit), given, name, shape)
     both = all(part in " ".join(members) for part in ("train", "test"))
-    return dataclasses.replace(found, class_names=names, is_split=both and not members.keys() & IMAGE_WORDS)
+    found = found.noting(
+        len(members) > len(used) and f"Of the arrays in {name}, {' and '.join(used)} were read"
+    )
+    return dataclasses.replace(found, is_split=both and not members.keys() & IMAGE_WORDS)
 
 
-def _checked(images: np.ndarray, labels: np.ndarray, name: str, shape: Shape) -> RawData:
-    """Images as (N, H, W, C), uint8 or float32, with one label each."""
+def _checked(images: np.ndarray, count: int, labels: Labels, name: str, shape: Shape) -> RawData:
+    """Images as (N, H, W, C), still unread, and `count` labels. `Fit` checks the pixels that are used."""
     images = images[..., None] if images.ndim == 3 else images
     if images.ndim != 4:
         raise InputError(f"{name}: images must have shape (N, H, W, C), not {images.shape}")
-    if images.shape[1:] != shape and images.shape[1] in (1, 3) and images.shape[3] > 4:
+    if planar := images.shape[1:] != shape and images.shape[1] in (1, 3) and images.shape[3] > 4:
         images = np.moveaxis(images, 1, -1)
-    with naming(name):
-        as_images(images[:1], images.shape[1:])
-        images = images if images.dtype == np.uint8 else as_images(images, images.shape[1:])
-    if labels.shape[:1] != images.shape[:1]:
-        raise InputError(f"{name}: there are {len(images):,} images, but labels of shape {labels.shape}")
-    return RawData(images, labels)
+    if labels.values.shape[:1] != (count,):
+        raise InputError(f"{name}: there are {count:,} images, but labels of shape {labels.values.shape}")
+    note = planar and images.shape[3] > 1 and "The images were taken to have channels first"
+    return RawData(images, labels.values, labels.class_names).noting(labels.note, note)

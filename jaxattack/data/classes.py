@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from jaxattack.core.inputs import as_labels
-from jaxattack.data.dataset import RawData
-from jaxattack.data.tables import LABEL_HEADINGS, SUFFIXES, heading, plain, split_rows
+from jaxattack.data.dataset import ClassOrder, RawData
+from jaxattack.data.tables import LABEL_HEADINGS, SUFFIXES, plain, split_rows
 from jaxsweep.errors import InputError, suggest
 from jaxsweep.files import StrPath
 from jaxsweep.numbers import whole_number
-from jaxsweep.text import decode
+from jaxsweep.text import bare, decode
 
 Classes = StrPath | Sequence[str] | Mapping[str, int]
+ORDERS = ("sorted", "from-1")  # what `classes` may say in place of a list
 MAX_CLASSES = 1_000_000
 
 
@@ -33,7 +34,9 @@ def read_classes(classes: Classes) -> dict[str, int]:
             items = [item.strip() for item in name.split(",")]
             given = dict(item.partition("=")[::2] for item in items) if "=" in name else items
         else:
-            raise InputError(f"{name}: no such file of classes; a list is written cat,dog or cat=3,dog=5")
+            raise InputError(
+                f"{name}: no such file of classes; write cat,dog or cat=3,dog=5, sorted or from-1"
+            )
     pairs = given.items() if isinstance(given, Mapping) else ((item, at) for at, item in enumerate(given))
     mapping: dict[str, int] = {}
     for names, output in pairs:
@@ -60,7 +63,7 @@ def _read_file(path: Path) -> list[Any] | dict[str, Any]:
         if not isinstance(document, list | dict):
             raise InputError(f"{path} must hold a list of names, or an object that pairs names with outputs")
         return document
-    rows = split_rows(text, str(path))
+    rows = split_rows(text, f"{path} (classes)")  # never split at spaces, which names may hold
     numbered = [len(cells) > 1 and any(whole_number(cell) is not None for cell in cells) for _, cells in rows]
     if sum(numbered) * 2 >= len(rows) > 0:
         return dict(_pair(cells, f"{path}, line {line}") for line, cells in rows[numbered.index(True) :])
@@ -68,7 +71,7 @@ def _read_file(path: Path) -> list[Any] | dict[str, Any]:
         if any(any(cells[1:]) for _, cells in rows):
             raise InputError(f"{path}: each row must hold a name, or a name and the number of its output")
         names = [cells[0] for _, cells in rows]
-        return names[1:] if names and heading(names[0]) in ("name", "classes", *LABEL_HEADINGS) else names
+        return names[1:] if names and bare(names[0]) in ("name", "classes", *LABEL_HEADINGS) else names
     lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("#")]
     # ImageNet's lists read "n01440764 tench, Tinca tinca".
     return [line.split(" ", 1) if re.match(r"n\d{8} ", line) else line for line in lines]
@@ -84,27 +87,37 @@ def _pair(cells: list[str], place: str) -> tuple[str, str]:
 
 
 def number_labels(
-    found: RawData, mapping: dict[str, int] | None, model_names: Sequence[str] | None
-) -> tuple[np.ndarray, tuple[str, ...] | None, bool]:
-    """Labels as outputs, the names of the outputs, and whether names were just numbered alphabetically.
+    found: RawData, mapping: dict[str, int] | str | None, model_names: Sequence[str] | None
+) -> tuple[np.ndarray, tuple[str, ...] | None, ClassOrder]:
+    """Labels as outputs, the names of the outputs, and how they were numbered.
 
     A name is looked up in `mapping`, else among the model's or the file's names, else read as a number.
+    In place of a mapping there may stand one of `ORDERS`.
     """
     labels, own = found.labels, found.class_names
     if labels.dtype.kind not in "US":
         labels = as_labels(labels, len(labels), len(own) if own else None)
-        if own and (mapping or _among(own, model_names)):
+        if own and mapping != "from-1" and (mapping or _among(own, model_names)):
             labels = np.array(own)[labels]
     distinct, rows = np.unique(labels.ravel(), return_inverse=True)
     used = distinct.astype(str).tolist()
     values = [whole_number(text) for text in used]
     numeric, known = None not in values, model_names or own
+    how: ClassOrder = "given" if mapping else "model"
+    if mapping == "from-1":
+        if wrong := [text for text, value in zip(used, values) if value is None or value < 1]:
+            raise InputError(f"--classes from-1 needs whole numbers from 1, but one label is {wrong[0]!r}")
+        return as_labels(np.array(values)[rows] - 1, len(rows)), own, how
+    if isinstance(mapping, str):
+        used = list(map(str, values)) if numeric and not found.by_class else used
+        mapping = {name: output for output, name in enumerate(sorted(set(used)))}
     if mapping is None and known and labels.dtype.kind in "US" and (not numeric or _among(used, known)):
         mapping = read_classes(list(known))
     if mapping and not (numeric and mapping.keys().isdisjoint(used)):
-        return _look_up(used, mapping)[rows], _names(mapping), False
+        return _look_up(used, mapping)[rows], _names(mapping), how
     if numeric:
-        return as_labels(np.array(values)[rows], len(rows)), _names(mapping) if mapping else own, False
+        how = "numeric" if labels.dtype.kind in "US" else "labels"
+        return as_labels(np.array(values)[rows], len(rows)), _names(mapping) if mapping else own, how
     if len(used) < 2 and found.by_class:
         raise InputError(
             f"no labels: every photo is in {used[0]!r}; sort them into class folders, or use --classes"
@@ -114,7 +127,27 @@ def number_labels(
     # Folders differ even if only in case; in a table, "Cat" or "cat." is a slip for "cat".
     keys = used if found.by_class else [plain(text).rstrip(".") for text in used]
     order = sorted(set(keys))
-    return np.searchsorted(order, keys).astype(np.int32)[rows], tuple(order), True
+    return np.searchsorted(order, keys).astype(np.int32)[rows], tuple(order), "sorted"
+
+
+def order_note(order: ClassOrder, outputs: np.ndarray, names: Sequence[str] | None) -> str:
+    """What was guessed about the order of the classes, and the option that says otherwise."""
+    if order == "sorted" and names:
+        first = ", ".join(f"{name}={output}" for output, name in enumerate(names[:4])) + ", ..." * (
+            len(names) > 4
+        )
+        return f"The classes were numbered in sorted order ({first}); --classes gives another"
+    if order not in ("numeric", "labels") or outputs.min() == outputs.max():
+        return ""
+    others = ["--classes from-1 counts from 1"] * int(outputs.min() == 1)
+    others += ["--classes sorted takes text order (0, 1, 10, 2)"] * int(
+        order == "numeric" and outputs.max() > 9
+    )
+    if order == "labels" and not others:
+        return ""
+    return "; ".join(
+        [f"The labels {outputs.min()} to {outputs.max()} were taken as the model's outputs", *others]
+    )
 
 
 def _among(names: Sequence[str], others: Sequence[str] | None) -> bool:

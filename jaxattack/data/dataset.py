@@ -4,11 +4,15 @@ import dataclasses
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Literal, Self
 
 import numpy as np
 
 from jaxsweep.files import StrPath
+
+# How labels became outputs: by `classes`; by known class names; names that are numbers were taken as
+# such; names were sorted; or the source stores outputs.
+ClassOrder = Literal["given", "model", "numeric", "sorted", "labels"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +45,10 @@ class RawData:
     by_class: bool = False  # sorted by class, so that the first few are no sample
     notes: tuple[str, ...] = ()
     is_split: bool = False
+
+    def noting(self, *notes: object) -> Self:
+        """With further notes; those that are false are left out."""
+        return dataclasses.replace(self, notes=(*self.notes, *map(str, filter(None, notes))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,9 +86,14 @@ class Dataset:
     labels: np.ndarray  # int32 (N,)
     class_names: tuple[str, ...] | None  # by label
     files: tuple[str, ...] | None  # each photo's path inside the source
-    alphabetical: bool  # whether the names were numbered by sorting, for want of anything better
-    notes: tuple[str, ...]  # what was skipped or resized
+    class_order: ClassOrder
+    notes: tuple[str, ...]  # each guess that was made, and what was skipped or resized
     is_split: bool  # whether the source has a training and a test set, of which this is one
+
+    @property
+    def alphabetical(self) -> bool:
+        """Whether the names were numbered by sorting, for want of anything better."""
+        return self.class_order == "sorted"
 
 
 def rank_in_class(labels: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from jaxattack.core.inputs import as_images
 from jaxattack.data import photos
 from jaxattack.data.dataset import Entry, LazyImages
 from jaxsweep.errors import InputError
@@ -16,6 +17,7 @@ Pair = tuple[int, int]
 Size = int | Pair | str
 Images = np.ndarray | LazyImages
 LONGEST_SIDE = 8192
+MAX_BYTES = 8 * 2**30  # of float32 pixels in memory at once
 
 
 def as_size(option: str, size: Any) -> int | Pair | None:
@@ -32,6 +34,15 @@ def as_size(option: str, size: Any) -> int | Pair | None:
     return int(sides[0]) if len(sides) == 1 else (int(sides[0]), int(sides[1]))
 
 
+def _pixels(images: np.ndarray) -> Images:
+    """As uint8, or as checked float32. Floats that would not fit in memory are converted when indexed."""
+    shape = images.shape[1:]
+    as_images(images[:1], shape)
+    if images.dtype.kind == "f" and 4 * images.size > MAX_BYTES:
+        return LazyImages(lambda row: as_images(images[row, None], shape)[0], images.shape, np.dtype("f4"))
+    return images if images.dtype == np.uint8 else as_images(images, shape)
+
+
 @dataclasses.dataclass(frozen=True)
 class Fit:
     """Resize, then centre crop, as in torchvision's `Resize` and `CenterCrop`. Sizes are in pixels."""
@@ -43,10 +54,10 @@ class Fit:
     def apply(self, images: np.ndarray | list[Entry], rows: np.ndarray) -> tuple[Images, str]:
         """The chosen rows at one size, and a note if they were resized unasked."""
         if isinstance(images, np.ndarray):
-            return self._arrays(images[: len(rows)]), ""
+            return self._arrays(_pixels(images[: len(rows)])), ""
         return self._photos([images[row] for row in rows])
 
-    def _arrays(self, images: np.ndarray) -> Images:
+    def _arrays(self, images: Images) -> Images:
         if not (self.resize or self.crop):
             return images
         size = self._size(images.shape[1:3])

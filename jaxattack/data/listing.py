@@ -34,7 +34,9 @@ def list_files(source: Path) -> Listing:
             return _zip(source)
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise InputError(f"{source} is a damaged archive: {error}") from None
-    raise InputError(f"{source} is not a folder, an .npz, .npy or CSV file, or a whole zip or tar archive")
+    raise InputError(
+        f"{source} is not a folder, an .npz, .npy, CSV or .txt file, or a whole zip or tar archive"
+    )
 
 
 def _hidden(name: str) -> bool:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxattack.data import MAX_BYTES, Dataset, open_data
+from jaxattack.data import Dataset, open_data
 from jaxattack.data.dataset import LazyImages, rank_in_class
+from jaxattack.data.fitting import MAX_BYTES
 
 HELD_OUT = 10  # one image in this many, of each class
 

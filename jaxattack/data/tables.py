@@ -1,14 +1,17 @@
-"""Labels in CSV files, as people and spreadsheets save them."""
+"""Labels in CSV and text files, as people and spreadsheets save them."""
 
 import collections
-import re
 import unicodedata
 from collections.abc import Iterable
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
-from jaxattack.data.photos import SUFFIXES as PHOTO_SUFFIXES
+import numpy as np
+
+from jaxattack.data import photos
 from jaxsweep.errors import InputError
-from jaxsweep.text import decode, split_csv
+from jaxsweep.numbers import whole_number
+from jaxsweep.text import bare, decode, split_csv
 
 SUFFIXES = (".csv", ".tsv")
 LABEL_HEADINGS = (
@@ -20,6 +23,14 @@ MISSING = ("", "-", "?", "n/a", "#n/a", "na", "nan", "null")
 Rows = list[tuple[int, list[str]]]  # line number and cells
 
 
+class Labels(NamedTuple):
+    """A table's labels, one for each of its rows."""
+
+    values: np.ndarray  # text, or for one-hot columns the index of the column
+    class_names: tuple[str, ...] | None  # the headings of one-hot columns
+    note: str  # where they were found
+
+
 class NoImagesNamed(InputError):
     """The table is about something else."""
 
@@ -29,14 +40,20 @@ def plain(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
-def heading(cell: str) -> str:
-    """A heading's letters and digits, in lower case."""
-    return re.sub(r"[\W_]", "", cell.lower())
-
-
 def split_rows(text: str, name: str) -> Rows:
-    """The rows of a CSV file that hold anything."""
-    return [(line, cells) for line, cells in enumerate(split_csv(text, name)[0], 1) if any(cells)]
+    """The rows of a table that hold anything."""
+    table, separator = split_csv(text, name)
+    rows = [(line, cells) for line, cells in enumerate(table, 1) if any(cells)]
+    return [(line, _rejoined(cells)) for line, cells in rows] if separator == " " else rows
+
+
+def _rejoined(words: list[str]) -> list[str]:
+    """A line that was split at spaces, with those in a photo's name and in a class's name put back."""
+    end = next((at + 1 for at, word in enumerate(words) if _is_photo(word)), 0)
+    if not end or end == len(words):  # no photo, or the label comes first
+        return words
+    rest = words[end:]
+    return [" ".join(words[:end]), *(rest if any(map(str.isdecimal, rest)) else [" ".join(rest)])]
 
 
 class FileIndex:
@@ -64,8 +81,8 @@ class FileIndex:
         ]
 
 
-def read_labels(content: bytes, name: str, index: FileIndex) -> dict[PurePosixPath, str]:
-    """Each listed photo's label, in the table's order. The column of files is known by what it holds."""
+def read_labels(content: bytes, name: str, index: FileIndex) -> tuple[list[PurePosixPath], Labels]:
+    """The listed photos, in the table's order, and their labels. The column of files is known by its cells."""
     try:
         rows = split_rows(decode(content, name), name)
     except InputError as error:
@@ -85,38 +102,43 @@ def read_labels(content: bytes, name: str, index: FileIndex) -> dict[PurePosixPa
         return not cells[0].startswith("#") and bool(cell.isdecimal() or _is_photo(cell) or index.find(cell))
 
     first = next((at for at, (_, cells) in enumerate(rows) if is_data(cells)), 0)
-    header = next((cells for _, cells in rows[:first][::-1] if sum(map(bool, cells)) > 1), [])
+    above = [cells for _, cells in rows[:first] if sum(map(bool, cells)) > 1]
+    if name.lower().endswith(".txt"):  # a comment or a title there splits into words too
+        above = [cells for cells in above if len(cells) == len(rows[first][1]) and cells[0][:1] != "#"]
+    header = above[-1] if above else []
     data = [(line, cells) for line, cells in rows[first:] if is_data(cells) or not _is_aside(cells, header)]
-    label_column = _label_column(header, data, name, file_column)
+    labels = _labels(header, data, name, file_column)
 
-    labels: dict[PurePosixPath, str] = {}
-    if header and _cell(header, label_column) in {_cell(cells, label_column) for _, cells in data}:
-        raise InputError(f"{name}, above line {data[0][0]}: there is no photo {_cell(header, file_column)!r}")
-    for line, cells in data:
-        file, label = _cell(cells, file_column), _label(cells, label_column, f"{name}, line {line}")
-        paths = index.find(file)
+    rows_of: dict[PurePosixPath, int] = {}
+    for row, (line, cells) in enumerate(data):
+        paths = index.find(file := _cell(cells, file_column))
         if len(paths) != 1:
-            problem = (
-                f"{file!r} could be {paths[0]} or {paths[1]}" if paths else f"there is no photo {file!r}"
-            )
+            problem = f"{file!r} may be {paths[0]} or {paths[1]}" if paths else f"there is no photo {file!r}"
             raise InputError(f"{name}, line {line}: {problem}")
-        if plain(labels.setdefault(paths[0], label)) != plain(label):
-            raise InputError(
-                f"{name}, line {line}: {file} is labelled both {labels[paths[0]]!r} and {label!r}"
-            )
-    return labels
+        first_label, label = map(str, labels.values[[rows_of.setdefault(paths[0], row), row]])
+        if plain(first_label) != plain(label):
+            raise InputError(f"{name}, line {line}: {file} is labelled both {first_label!r} and {label!r}")
+    return list(rows_of), labels._replace(values=labels.values[list(rows_of.values())])
 
 
-def read_label_column(content: bytes, name: str) -> list[str]:
+def read_label_column(content: bytes, name: str) -> Labels:
     """The labels of an array's images, one a row."""
     rows = split_rows(decode(content, name), name)
     first = next((at + 1 for at, (_, cells) in enumerate(rows) if _headed_column(cells) is not None), 0)
-    column = _label_column(rows[first - 1][1] if first else [], rows[first:], name, None)
-    return [_label(cells, column, f"{name}, line {line}") for line, cells in rows[first:]]
+    if not first and rows and len(rows[0][1]) > 1 and not _flag_columns(rows) and _flag_columns(rows[1:]):
+        first = 1  # the classes' names
+    header, data = rows[first - 1][1] if first else [], rows[first:]
+    if (
+        name.lower().endswith(".txt")
+        and not header
+        and not any(cell.isdecimal() for _, cells in data for cell in cells)
+    ):
+        data = [(line, [" ".join(cells)]) for line, cells in data]  # names with spaces in them
+    return _labels(header, data, name, None)
 
 
 def _is_photo(cell: str) -> bool:
-    return cell.lower().endswith(PHOTO_SUFFIXES)
+    return f".{cell.rpartition('.')[2].lower()}" in photos.formats() and "." in cell
 
 
 def _is_aside(cells: list[str], header: list[str]) -> bool:
@@ -135,16 +157,42 @@ def _label(cells: list[str], column: int, place: str) -> str:
 
 
 def _headed_column(header: list[str]) -> int | None:
-    headings = list(map(heading, header))
+    headings = list(map(bare, header))
     return next((headings.index(known) for known in LABEL_HEADINGS if known in headings), None)
 
 
-def _label_column(header: list[str], data: Rows, name: str, file_column: int | None) -> int:
-    headed = _headed_column(header)
-    if headed is not None and headed != file_column:
-        return headed
-    others = {column for _, cells in data for column, cell in enumerate(cells) if cell} - {file_column}
-    if len(others) != 1:
-        problem = "several columns could hold the labels" if others else "there is no column of labels"
-        raise InputError(f"{name}: {problem}; head the right one 'label'")
-    return others.pop()
+def _flag_columns(data: Rows) -> list[int]:
+    """The columns that hold only 0 and 1."""
+    width = max((len(cells) for _, cells in data), default=0)
+    found = ({_cell(cells, column) for _, cells in data} for column in range(width))
+    return [at for at, cells in enumerate(found) if {*map(whole_number, cells - {""})} in ({0}, {1}, {0, 1})]
+
+
+def _labels(header: list[str], data: Rows, name: str, file_column: int | None) -> Labels:
+    """From the column with a usual heading, the only other one, one-hot columns, or the one after the file."""
+    others = sorted(
+        {column for _, cells in data for column, cell in enumerate(cells) if cell} - {file_column}
+    )
+    column = _headed_column(header)
+    if column is None or column == file_column:
+        flags = [at for at in _flag_columns(data) if at != file_column] if len(others) > 1 else []
+        hot = np.array([[whole_number(_cell(cells, at)) == 1 for at in flags] for _, cells in data], bool)
+        if len(flags) > 1 and hot.any(0).sum() > 1 and (header or (hot.sum(1) == 1).all()):
+            for row in np.flatnonzero(hot.sum(1) != 1)[:1]:
+                count = f"{hot[row].sum()} of the classes' columns hold 1"
+                raise InputError(f"{name}, line {data[row][0]}: {count}, and an image has exactly one class")
+            names = tuple(_cell(header, at) for at in flags) if header else None
+            return Labels(
+                hot.argmax(1), names, f"Labels are the {len(flags)} columns of 0 and 1 in {name}, in order"
+            )
+        # Tiny ImageNet's and Oxford Pets' lists go on with boxes and other numbers.
+        is_list = name.lower().endswith(".txt") and not header and file_column == 0
+        if len(others) != 1 and not (is_list and others):
+            problem = "several columns could hold the labels" if others else "there is no column of labels"
+            raise InputError(f"{name}: {problem}; head the right one 'label'")
+        column = others[0]
+    values = [_label(cells, column, f"{name}, line {line}") for line, cells in data]
+    if file_column is not None and header and _cell(header, column) in values:
+        raise InputError(f"{name}, above line {data[0][0]}: there is no photo {_cell(header, file_column)!r}")
+    title = repr(header[column]) if _cell(header, column) else column + 1
+    return Labels(np.array(values), None, f"Labels are column {title} of {name}")

@@ -23,7 +23,11 @@ AllocationArgument = Annotated[
 ]
 ColumnOption = Annotated[
     list[str] | None,
-    typer.Option("--column", metavar="FIELD=HEADING", help="Your own heading for a field, such as wcet=C."),
+    typer.Option(
+        "--column",
+        metavar="FIELD=HEADING",
+        help="Your own heading for a field, such as wcet=C; ignore=HEADING dismisses a column.",
+    ),
 ]
 PickOption = Annotated[
     list[str] | None,
@@ -47,14 +51,17 @@ ReportOption = Annotated[
 
 def open_system(file: Path | None, columns: Iterable[str] | None = None) -> "System":
     """The system in `file`, or the paper's. Imports no JAX, so that a fault in the file shows at once."""
+    from jaxopt_ima.formats.headings import IGNORE
     from jaxopt_ima.formats.reading import example, load
 
-    headings = {}
+    headings: dict[str, str] = {}
     for text in columns or ():
         field, equals, heading = text.partition("=")
         if not equals:
             raise InputError(f"--column {text}: expected FIELD=HEADING, such as wcet=Execution")
-        headings[field.strip()] = heading.strip()
+        field = field.strip()
+        earlier = f"{headings[field]}\n" if field == IGNORE and field in headings else ""
+        headings[field] = earlier + heading.strip()
     return example() if file is None else load(file, headings)
 
 

@@ -3,22 +3,28 @@
 import dataclasses
 import difflib
 import functools
-from collections.abc import Callable, Mapping
-from decimal import Decimal
-from fractions import Fraction
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxopt_ima.formats import layouts, tables
+from jaxopt_ima.formats.conversion import convert_units
 from jaxopt_ima.formats.documents import read_document
+from jaxopt_ima.formats.headings import IGNORE, doubtful_columns, find_headings, words
 from jaxopt_ima.formats.sheets import TEXT_TABLES, WORKBOOKS, Grid, open_workbook, read_csv
 from jaxopt_ima.formats.tables import Table, log
-from jaxopt_ima.formats.units import QUANTITIES, digits, scale
+from jaxopt_ima.formats.units import split_heading
 from jaxopt_ima.spec.system import FIELDS, GROUPS, MAX_ROWS, REQUIRED, as_name
 from jaxsweep.errors import InputError, suggest
-from jaxsweep.numbers import EXACT
+from jaxsweep.numbers import NumberReader
+from jaxsweep.text import bare
 
-SETTINGS = {"units": ("time", "memory"), "weights": ("tasks", "partitions")}
+SETTINGS = {
+    "units": ("time", "memory"),
+    "weights": ("tasks", "partitions"),
+    "settings": ("name", "priority_order"),
+}
 PARTS = (*FIELDS, *GROUPS, *SETTINGS)  # those that define names come first
 
 Sources = Mapping[str, Callable[[], Grid]]
@@ -30,6 +36,7 @@ class Gathered:
 
     data: dict[str, Any]
     tables: dict[str, Table]  # the parts of `data` that came from grids
+    files: list[Path]  # all that were read
 
 
 def gather(path: Path, columns: Mapping[str, str]) -> Gathered:
@@ -37,6 +44,11 @@ def gather(path: Path, columns: Mapping[str, str]) -> Gathered:
     data: dict[str, Any] = {}
     if path.is_dir():
         files = sorted(file for file in path.iterdir() if file.suffix.lower() in TEXT_TABLES)
+        # A .txt file is a table only if it is named after a part that no CSV file gives.
+        taken = {None, *(_part(file.stem) for file in files if file.suffix.lower() in TEXT_TABLES[:2])}
+        files = [
+            file for file in files if file.suffix.lower() in TEXT_TABLES[:2] or _part(file.stem) not in taken
+        ]
         sources = _by_part(path, {file.stem: functools.partial(read_csv, file) for file in files})
     elif path.suffix.lower() in WORKBOOKS:
         sources = _by_part(path, open_workbook(path))
@@ -50,7 +62,10 @@ def gather(path: Path, columns: Mapping[str, str]) -> Gathered:
         own = data.pop("columns", None) or {}
         if not isinstance(own, dict):
             raise InputError(f"{path}: columns: expected a mapping such as {{wcet: Execution}}")
-        columns = {**{field: as_name(heading) for field, heading in own.items()}, **columns}
+        listed = own.get(IGNORE)
+        dismissed = [*(listed if isinstance(listed, list) else [listed]), columns.get(IGNORE)]
+        merged = {**{field: as_name(heading) for field, heading in own.items()}, **columns}
+        columns = merged | {IGNORE: "\n".join(filter(None, map(as_name, dismissed)))}
         workbook = functools.cache(open_workbook)
         sources = {
             part: functools.partial(_referenced, path.parent, data[part], part, columns, workbook)
@@ -58,10 +73,11 @@ def gather(path: Path, columns: Mapping[str, str]) -> Gathered:
             if isinstance(data.get(part), str) and part not in SETTINGS
         }
     _check_fields(columns)
-    gathered = Gathered(data, {})
+    gathered = Gathered(data, {}, [path] if path.is_file() else [])
     _read_parts(path, gathered, sources, columns)
     _check_used(path, gathered, columns)
-    _convert_units(gathered)
+    _check_unread(gathered, columns)
+    convert_units(path, gathered.data, gathered.tables)
     return gathered
 
 
@@ -75,9 +91,9 @@ def _by_part(path: Path, sources: Sources) -> Sources:
         if part:
             parts[part] = read
         else:
-            others[tables.words(title)] = title
+            others[words(title)] = title
     unknown = others.keys() - {"notes"}  # one letter from nodes, and no slip
-    for part in PARTS:
+    for part in PARTS[:-1]:
         if part not in parts and (near := difflib.get_close_matches(part, unknown, n=1, cutoff=0.8)):
             raise InputError(
                 f"{path}: table {others[near[0]]!r}: did you mean {part!r}? Rename it either way"
@@ -91,7 +107,7 @@ def _by_part(path: Path, sources: Sources) -> Sources:
 
 
 def _part(title: str) -> str | None:
-    word = tables.words(title)
+    word = words(title)
     return next((part for part in PARTS if part in (word, word + "s")), None)
 
 
@@ -107,7 +123,7 @@ def _referenced(
         return read_csv(path)
     if path.suffix.lower() not in WORKBOOKS:
         raise InputError(
-            f"{part}: expected a list, or the path of a CSV or xlsx table, not {reference[:80]!r}"
+            f"{part}: expected a list, or the path of a CSV, .txt or xlsx table, not {reference[:80]!r}"
         )
     sheets = workbook(path)
     if title and title not in sheets:
@@ -125,7 +141,7 @@ def _referenced(
 
 
 def _has_headings(grid: Grid, part: str, columns: Mapping[str, str]) -> bool:
-    _, fields = tables.find_headings(grid, part, _columns_of(part, columns))
+    _, fields = find_headings(grid, part, _columns_of(part, columns))
     return set(REQUIRED[part]) <= set(fields.values())
 
 
@@ -154,15 +170,19 @@ def _read_parts(path: Path, gathered: Gathered, sources: Sources, columns: Mappi
 def _read_part(
     gathered: Gathered, part: str, grid: Grid, columns: Mapping[str, str], names: set[str]
 ) -> None:
+    gathered.files.append(grid.path)
     if part in SETTINGS:
-        gathered.data[part] = layouts.read_settings(grid, SETTINGS[part])
+        values = layouts.read_settings(grid, SETTINGS[part])
+        if part == "settings":  # the keys at the top of a document; the sheet may hold others of its own
+            values = {key: values[words(key)] for key in SETTINGS[part] if words(key) in values}
+        gathered.data.update(values if part == "settings" else {part: values})
         return
     own = _columns_of(part, columns)
     if part in GROUPS:
         table = layouts.read_groups(grid, names)
     elif not grid.rows and part in ("nodes", "delays"):
         table = Table(grid.source)
-    elif part == "delays" and len(tables.find_headings(grid, part, own)[1]) < 2:
+    elif part == "delays" and len(find_headings(grid, part, own)[1]) < 2:
         table = layouts.read_matrix(grid, names)
     else:
         table = tables.read_records(grid, part, own)
@@ -171,13 +191,13 @@ def _read_part(
 
 def _columns_of(part: str, columns: Mapping[str, str]) -> dict[str, str]:
     keys = ((field, key) for field in FIELDS.get(part, ()) for key in (field, f"{part}.{field}"))
-    return {field: columns[key] for field, key in keys if key in columns}
+    return {field: columns[key] for field, key in (*keys, (IGNORE, IGNORE)) if key in columns}
 
 
 def _check_fields(columns: Mapping[str, str]) -> None:
     known = [key for part, fields in FIELDS.items() for field in fields for key in (field, f"{part}.{field}")]
     for key in columns:
-        if key not in known:
+        if key not in (*known, IGNORE):
             raise InputError(
                 f"column {key}={columns[key]}: {key!r} is no field; {suggest(key, dict.fromkeys(known))}"
             )
@@ -188,32 +208,54 @@ def _check_used(path: Path, gathered: Gathered, columns: Mapping[str, str]) -> N
     for key, heading in columns.items():
         part, _, field = key.rpartition(".")
         used = [each.headings.get(field, "") for name, each in gathered.tables.items() if part in ("", name)]
-        if heading and not any(tables.words(text).startswith(tables.words(heading)) for text in used):
+        if heading and key != IGNORE and not any(bare(text).startswith(bare(heading)) for text in used):
             raise InputError(f"{path}: column {key}={heading}: no table has the heading {heading!r}")
 
 
-def _convert_units(gathered: Gathered) -> None:
-    """Bring columns whose headings name a unit into the system's unit. Without one, they must agree."""
-    units = gathered.data.get("units") or {}
-    if not isinstance(units, dict):
-        return
-    declared = {quantity: as_name(label) for quantity, label in units.items()}
-    for table in gathered.tables.values():
-        for field, label in table.units.items():
-            quantity = QUANTITIES[field]
-            target = declared.get(quantity) or units.get(quantity) or label
-            gathered.data["units"] = units = {**units, quantity: target}
-            have, want = scale(quantity, label), scale(quantity, target)
-            if (have or label.casefold()) == (want or target.casefold()):
-                continue
-            if not (have and want):
-                raise InputError(f"{table.source}: can't convert {field} from {label} to {target}")
-            if not declared.get(quantity):
-                raise InputError(
-                    f"{table.source}: {field} is in {label} and other numbers are in {target}; "
-                    f"set units.{quantity} to the unit of those that name none, such as {label}"
-                )
-            factor = Decimal(digits(Fraction(have / want)))
-            for row in table.rows:
-                if isinstance(row.get(field), Decimal):
-                    row[field] = EXACT.multiply(row[field], factor)
+def _check_unread(gathered: Gathered, columns: Mapping[str, str]) -> None:
+    """Refuse unread columns that may matter, and name the others."""
+    parts = (gathered.data.get(part) for part in ("tasks", "partitions", "nodes"))
+    names = {
+        as_name(row.get("name"))
+        for rows in parts
+        if isinstance(rows, list)
+        for row in rows
+        if isinstance(row, dict)
+    }
+    unread, faults = {part: table for part, table in gathered.tables.items() if table.unread}, []
+    for part, table in unread.items():
+        own = [row.get("name") for row in table.rows]
+        others = {heading: cells for heading, cells in table.unread.items() if cells != own}
+        found = doubtful_columns(part, others, _columns_of(part, columns), names)
+        faults += [f"{table.source}: {fault}" for fault in found]
+    if faults:
+        raise InputError("\n".join(faults))
+    for table in unread.values():
+        log.warning("%s: ignoring the columns %s", table.source, ", ".join(map(repr, table.unread)))
+
+
+def read_table(path: Path, texts: Sequence[str], numbers: Sequence[str]) -> list[dict[str, Any]]:
+    """The rows of a CSV file or a one-sheet workbook that has every one of these headings.
+
+    Args:
+        path: the file.
+        texts: headings whose cells are read as text, less the apostrophe that guards one like a formula.
+        numbers: headings whose cells are read as exact decimals. A unit in a heading is not converted.
+    """
+    grid = _referenced(path.parent, path.name, "rows", {}, open_workbook)
+    for top, row in grid.rows.items():
+        at = {bare(split_heading(str(cell))[0]): column for column, cell in row.items()}
+        if at.keys() >= {*texts, *numbers}:
+            body = {number: row for number, row in grid.rows.items() if number > top}
+            break
+    else:
+        raise InputError(f"{grid.source}: expected the columns {', '.join((*texts, *numbers))}")
+    read = NumberReader((row.get(at[key], "") for row in body.values() for key in numbers), grid.separator)
+    records: list[dict[str, Any]] = []
+    for number, row in body.items():
+        records.append({key: re.sub(r"^'(?=\s*[=+@-])", "", str(row.get(at[key], ""))) for key in texts})
+        try:
+            records[-1] |= {key: read(row.get(at[key], "")) for key in numbers}
+        except ValueError as error:
+            raise InputError(f"{grid.source} row {number}: {error}") from None
+    return records

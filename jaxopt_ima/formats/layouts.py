@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+from jaxopt_ima.formats.headings import words
 from jaxopt_ima.formats.sheets import Cell, Grid
-from jaxopt_ima.formats.tables import DASHES, TOTAL, Table, log, words
+from jaxopt_ima.formats.tables import DASHES, TOTAL, Table
 from jaxsweep.errors import InputError
 from jaxsweep.numbers import NumberReader
 
@@ -36,8 +37,6 @@ def read_matrix(grid: Grid, names: Collection[str]) -> Table:
     # A column of numbers under a misspelt name must be refused, so only those without numbers are extra.
     numeric = {column for row in body.values() for column, cell in row.items() if str(cell)[0].isdigit()}
     extra = {column: head for column, head in heads.items() if head not in names and column not in numeric}
-    if extra:
-        log.warning("%s: ignoring the columns %s", grid.source, ", ".join(map(repr, extra.values())))
     entries: list[tuple[int, dict[str, Cell]]] = [
         (number, {"from": name_in(row.get(side, "")), "to": heads.get(column, ""), "delay": cell})
         for number, row in body.items()
@@ -45,6 +44,7 @@ def read_matrix(grid: Grid, names: Collection[str]) -> Table:
         if column != side and column not in extra and cell not in DASHES
     ]
     table, read = Table(grid.source), NumberReader((entry["delay"] for _, entry in entries), grid.separator)
+    table.unread = {heading: [] for heading in extra.values()}
     for number, entry in entries:
         if not any(entry[end] not in names and TOTAL.fullmatch(str(entry[end])) for end in ("from", "to")):
             table.add("delays", number, entry, read)
@@ -74,7 +74,11 @@ def read_groups(grid: Grid, names: Collection[str]) -> Table:
 def read_settings(grid: Grid, keys: Collection[str]) -> dict[str, Any]:
     """Units or weights: a key and its value in each row, or a row of keys and a row of values."""
     rows = [list(row.values()) for row in grid.rows.values()]
-    if len(rows) == 2 and len(rows[0]) == len(rows[1]) and all(words(cell) in keys for cell in rows[0]):
+    if (
+        len(rows) == 2
+        and len(rows[0]) == len(rows[1])
+        and all(words(cell) in map(words, keys) for cell in rows[0])
+    ):
         rows = [list(pair) for pair in zip(*rows)]
     if rows and words(rows[0][-1]) in ("value", "unit", "weight"):
         del rows[0]

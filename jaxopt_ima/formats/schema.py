@@ -12,7 +12,8 @@ class _Generator(GenerateJsonSchema):
     def decimal_schema(self, schema: core_schema.DecimalSchema) -> JsonSchemaValue:
         limits = {"gt": "exclusiveMinimum", "ge": "minimum", "le": "maximum"}
         given: dict[str, Any] = dict(schema)
-        return {"type": "number", **{word: int(given[key]) for key, word in limits.items() if key in given}}
+        kind = {"type": ["number", "string"], "pattern": r"^[\d.]"}  # text such as 250ms or 0x1000
+        return kind | {word: int(given[key]) for key, word in limits.items() if key in given}
 
     def encode_default(self, dft: Any) -> Any:
         return float(dft) if hasattr(dft, "as_tuple") else super().encode_default(dft)
@@ -30,6 +31,9 @@ def json_schema() -> dict[str, Any]:
         fields[table] = {"anyOf": [fields[table], path]}
     about = "Your tables' own headings by field, such as {wcet: Execution}"
     fields["columns"] = {"type": "object", "additionalProperties": {"type": "string"}, "description": about}
+    fields["columns"]["properties"] = {
+        "ignore": {"type": ["string", "array"], "description": "Headings to dismiss"}
+    }
     fields["$schema"] = {"type": "string"}
     needs = [{"required": ["tasks"]}, {"required": ["nodes"]}]
     return {"$schema": _Generator.schema_dialect, **schema, "anyOf": needs}

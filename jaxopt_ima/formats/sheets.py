@@ -17,7 +17,7 @@ from jaxopt_ima.formats.documents import MAX_BYTES, MAX_VALUES, read_bytes, read
 from jaxsweep.errors import InputError
 from jaxsweep.text import split_csv
 
-TEXT_TABLES = (".csv", ".tsv")
+TEXT_TABLES = (".csv", ".tsv", ".txt", ".tab", ".dat")
 WORKBOOKS = (".xlsx", ".xlsm")
 MAX_UNPACKED = 4 * MAX_BYTES
 
@@ -30,6 +30,7 @@ class Grid:
 
     source: str  # the file, and the sheet, for messages
     rows: dict[int, dict[int, Cell]]  # what isn't blank, by row number from 1 and column from 0
+    path: Path
     separator: str = ""  # of a CSV file, like the next
     widths: tuple[int, ...] = ()  # cells in each line, blank ones included
 
@@ -37,7 +38,7 @@ class Grid:
 def read_csv(path: Path) -> Grid:
     """The cells of a CSV file, whichever its separator."""
     rows, separator = split_csv(read_text(path), str(path))
-    return Grid(str(path), _filled(str(path), rows), separator, tuple(map(len, rows)))
+    return Grid(str(path), _filled(str(path), rows), path, separator, tuple(map(len, rows)))
 
 
 def open_workbook(path: Path) -> dict[str, Callable[[], Grid]]:
@@ -60,7 +61,7 @@ def open_workbook(path: Path) -> dict[str, Callable[[], Grid]]:
             if (value := rows.get(cells.min_row, {}).get(cells.min_col - 1)) is not None:
                 for number in rows.keys() & range(cells.min_row, cells.max_row + 1):
                     rows[number] = dict(sorted({**rows[number], cells.min_col - 1: value}.items()))
-        return Grid(source, rows)
+        return Grid(source, rows, path)
 
     with _reading(path), zipfile.ZipFile(io.BytesIO(content)) as archive:
         if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED:
