@@ -82,7 +82,7 @@ class FileIndex:
 
 
 def read_labels(content: bytes, name: str, index: FileIndex) -> tuple[list[PurePosixPath], Labels]:
-    """The listed photos, in the table's order, and their labels. The column of files is known by its cells."""
+    """The listed photos, in the table's order, and their labels. The files' column is known by its cells."""
     try:
         rows = split_rows(decode(content, name), name)
     except InputError as error:
@@ -169,14 +169,17 @@ def _flag_columns(data: Rows) -> list[int]:
 
 
 def _labels(header: list[str], data: Rows, name: str, file_column: int | None) -> Labels:
-    """From the column with a usual heading, the only other one, one-hot columns, or the one after the file."""
+    """From the column with a usual heading, the only other one, one-hot columns, or that after the file."""
     others = sorted(
         {column for _, cells in data for column, cell in enumerate(cells) if cell} - {file_column}
     )
     column = _headed_column(header)
     if column is None or column == file_column:
         flags = [at for at in _flag_columns(data) if at != file_column] if len(others) > 1 else []
-        hot = np.array([[whole_number(_cell(cells, at)) == 1 for at in flags] for _, cells in data], bool)
+        ones = {
+            cell for cell in {_cell(cells, at) for _, cells in data for at in flags} if whole_number(cell)
+        }
+        hot = np.array([[_cell(cells, at) in ones for at in flags] for _, cells in data], bool)
         if len(flags) > 1 and hot.any(0).sum() > 1 and (header or (hot.sum(1) == 1).all()):
             for row in np.flatnonzero(hot.sum(1) != 1)[:1]:
                 count = f"{hot[row].sum()} of the classes' columns hold 1"

@@ -43,9 +43,7 @@ def convert_units(path: Path, data: dict[str, Any], tables: Mapping[str, Table])
         for part, row, field in measured:
             number, label = row[field]
             if label not in factors:
-                factors[label] = _factor(
-                    tables[part].source if part in tables else path, field, label, target
-                )
+                factors[label] = factor(tables[part].source if part in tables else path, field, label, target)
             row[field] = number if factors[label] == 1 else _product(number, factors[label])
 
 
@@ -74,7 +72,7 @@ def _implied_unit(path: Path, quantity: str, slots: list[Slot], tables: Mapping[
         for field, label in table.units.items()
         if QUANTITIES[field] == quantity
     ]
-    if headed and all(_factor(*column, headed[0][2]) == 1 for column in headed):
+    if headed and all(factor(*column, headed[0][2]) == 1 for column in headed):
         return headed[0][2]
     named = sorted({row[field].label for _, row, field in slots if isinstance(row[field], Measure)})
     label = min(named, key=lambda label: scale(quantity, label) or 0)
@@ -87,7 +85,8 @@ def _implied_unit(path: Path, quantity: str, slots: list[Slot], tables: Mapping[
     return label
 
 
-def _factor(source: object, field: str, label: str, target: str) -> Decimal:
+def factor(source: object, field: str, label: str, target: str) -> Decimal:
+    """How many of the unit `target` make one `label`. `source` and `field` are for the message."""
     have, want = scale(SUFFIXED[field], label), scale(SUFFIXED[field], target)
     if have and want:
         return Decimal(digits(have / want))

@@ -3,21 +3,23 @@
 import dataclasses
 import difflib
 import functools
+import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from jaxopt_ima.formats import layouts, tables
-from jaxopt_ima.formats.conversion import convert_units
-from jaxopt_ima.formats.documents import read_document
+from jaxopt_ima.formats.conversion import convert_units, factor
+from jaxopt_ima.formats.documents import read_bytes, read_document
 from jaxopt_ima.formats.headings import IGNORE, doubtful_columns, find_headings, words
-from jaxopt_ima.formats.sheets import TEXT_TABLES, WORKBOOKS, Grid, open_workbook, read_csv
+from jaxopt_ima.formats.sheets import TEXT_TABLES, WORKBOOKS, Cell, Grid, open_workbook, read_csv
 from jaxopt_ima.formats.tables import Table, log
-from jaxopt_ima.formats.units import split_heading
-from jaxopt_ima.spec.system import FIELDS, GROUPS, MAX_ROWS, REQUIRED, as_name
+from jaxopt_ima.formats.units import split_heading, split_value
+from jaxopt_ima.spec.system import FIELDS, GROUPS, MAX_ROWS, REQUIRED, Source, as_name
 from jaxsweep.errors import InputError, suggest
-from jaxsweep.numbers import NumberReader
+from jaxsweep.numbers import EXACT, NumberReader
 from jaxsweep.text import bare
 
 SETTINGS = {
@@ -37,6 +39,12 @@ class Gathered:
     data: dict[str, Any]
     tables: dict[str, Table]  # the parts of `data` that came from grids
     files: list[Path]  # all that were read
+
+    def source(self, name: str) -> Source:
+        """For reports: one SHA-256 of the files' contents in the order read, and the unread columns."""
+        content = b"".join(map(read_bytes, dict.fromkeys(self.files)))
+        dismissed = (f"{heading} ({part})" for part, table in self.tables.items() for heading in table.unread)
+        return Source(name, hashlib.sha256(content).hexdigest(), tuple(dismissed))
 
 
 def gather(path: Path, columns: Mapping[str, str]) -> Gathered:
@@ -234,28 +242,52 @@ def _check_unread(gathered: Gathered, columns: Mapping[str, str]) -> None:
         log.warning("%s: ignoring the columns %s", table.source, ", ".join(map(repr, table.unread)))
 
 
-def read_table(path: Path, texts: Sequence[str], numbers: Sequence[str]) -> list[dict[str, Any]]:
-    """The rows of a CSV file or a one-sheet workbook that has every one of these headings.
+def read_table(
+    path: Path,
+    texts: Sequence[str],
+    times: Sequence[str],
+    optional: Sequence[str] = (),
+    unit: str | None = None,
+) -> list[dict[str, Any]]:
+    """The rows of a CSV file, or of a workbook's only sheet, under fixed headings in any spelling.
 
     Args:
         path: the file.
-        texts: headings whose cells are read as text, less the apostrophe that guards one like a formula.
-        numbers: headings whose cells are read as exact decimals. A unit in a heading is not converted.
+        texts: headings whose cells are text, less the apostrophe that keeps one from being a formula.
+        times: headings whose cells are read as exact decimals in `unit`.
+        optional: like `texts`, but rows lack those that the table lacks.
+        unit: the system's unit of time. Without it, a heading or a cell that names a unit is refused.
     """
     grid = _referenced(path.parent, path.name, "rows", {}, open_workbook)
-    for top, row in grid.rows.items():
-        at = {bare(split_heading(str(cell))[0]): column for column, cell in row.items()}
-        if at.keys() >= {*texts, *numbers}:
-            body = {number: row for number, row in grid.rows.items() if number > top}
+    for top in grid.rows:
+        at = {bare(split_heading(str(cell))[0]): column for column, cell in grid.rows[top].items()}
+        if all(bare(key) in at for key in (*texts, *times)):
             break
     else:
-        raise InputError(f"{grid.source}: expected the columns {', '.join((*texts, *numbers))}")
-    read = NumberReader((row.get(at[key], "") for row in body.values() for key in numbers), grid.separator)
-    records: list[dict[str, Any]] = []
-    for number, row in body.items():
-        records.append({key: re.sub(r"^'(?=\s*[=+@-])", "", str(row.get(at[key], ""))) for key in texts})
+        raise InputError(f"{grid.source}: expected the columns {', '.join((*texts, *times))}")
+    columns = {key: at[bare(key)] for key in (*texts, *times, *optional) if bare(key) in at}
+    body = {
+        n: {key: row.get(at, "") for key, at in columns.items()} for n, row in grid.rows.items() if n > top
+    }
+    typed = (row[key] for row in body.values() for key in times)
+    read = NumberReader(
+        (split_value("period", cell)[0] for cell in typed if isinstance(cell, str)), grid.separator
+    )
+
+    def value(key: str, cell: Cell, place: str) -> str | Decimal:
+        if key not in times:
+            return re.sub(r"^'(?=\s*[=+@-])", "", str(cell))
+        number, label = split_value("period", cell) if isinstance(cell, str) else (cell, "")
+        label = label or split_heading(str(grid.rows[top][columns[key]]))[1]
         try:
-            records[-1] |= {key: read(row.get(at[key], "")) for key in numbers}
+            exact = read(number)
         except ValueError as error:
-            raise InputError(f"{grid.source} row {number}: {error}") from None
-    return records
+            raise InputError(f"{place}, {key}: {error}") from None
+        if label and not unit:
+            raise InputError(f"{place}: {key} is in {label}, but the system names no unit; set units.time")
+        return EXACT.multiply(exact, factor(place, "period", label, unit)) if label and unit else exact
+
+    return [
+        {key: value(key, cell, f"{grid.source} row {n}") for key, cell in row.items()}
+        for n, row in body.items()
+    ]

@@ -45,7 +45,8 @@ def load(path: StrPath, columns: Mapping[str, str] | None = None) -> System:
 
     Args:
         path: the file or folder.
-        columns: maps a field, such as "wcet" or "tasks.wcet", to its heading in the user's tables.
+        columns: maps a field, such as "wcet" or "tasks.wcet", to its heading in the user's tables;
+            "ignore" gives the headings to dismiss, with commas between them.
 
     Returns:
         The validated system, with exact decimals in its own units. Columns that were not read are
@@ -61,7 +62,7 @@ def load(path: StrPath, columns: Mapping[str, str] | None = None) -> System:
         system = System.model_validate(data)
         faults += doubtful_priorities(system)
         if not faults:
-            return system
+            return system.with_source(gathered.source(Path(path).resolve().name))
     except ValidationError as error:
         faults += _unexplained([*_field_faults(error), *inconsistencies(data)], faults)
     raise refusal(_lines(str(path), gathered, faults))
