@@ -14,6 +14,7 @@ from jaxsweep.pytree import PyTree, static
 UNTARGETED = -1
 CROSSING = 1e-4
 """How far past the boundary, in logits, a search goes, so that rounding in another batch can't undo it."""
+ORDINARY_LOGITS = 1, 64  # the range of a trained network's largest logit, which thresholds are chosen for
 
 
 class Goal(PyTree):
@@ -25,10 +26,12 @@ class Goal(PyTree):
     clean_margin: Array  # `margin` of the clean image, which has cost one query
     floor: Array  # ε_NNS, if the attack asks for it with `floor_norm`; else 0
     quantize: bool = static(False)
+    unit: ArrayLike = 1.0  # of the logits: see `logit_unit`
+    slack: ArrayLike = 0.0  # in units: how much farther to go, where the search's scores are noisy
 
     def margin(self, logits: Array) -> Array:
         """The loss of logits (..., classes): negative where the attack has won."""
-        return margin(logits, self.label, self.target)
+        return margin(logits, self.label, self.target) / self.unit + self.slack
 
     def snap(self, images: Array) -> Array:
         """Clip to [0, 1] and, if `quantize`, round towards the clean image, which grows no distance."""
@@ -38,6 +41,11 @@ class Goal(PyTree):
         clean = jnp.broadcast_to(self.image, images.shape)
         change = (images - clean) * LEVELS
         return (jnp.round(clean * LEVELS) + jnp.trunc(change + jnp.sign(change) * 1e-3)) / LEVELS
+
+
+def logit_unit(peak: Any) -> Any:
+    """What margins are measured in, for logits whose largest is `peak` in size: 1, unless tiny or huge."""
+    return (peak + (peak == 0)) / peak.clip(*ORDINARY_LOGITS)
 
 
 def margin(logits: Array, label: Array, target: Array) -> Array:

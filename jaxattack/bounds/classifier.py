@@ -53,4 +53,6 @@ def checked(model: Model | BlackBox) -> Model:
         )
     if not isinstance(model, Model):
         raise InputError(f"bounds need a Model, whose operations they can read, not a {type(model).__name__}")
+    if model.key is not None:
+        raise InputError("bounds need a model whose scores are fixed, and this one is random")
     return model

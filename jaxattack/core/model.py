@@ -1,8 +1,9 @@
 """The two ways to hand over a classifier: as a JAX function, or as a black box."""
 
+import contextlib
+import contextvars
 import dataclasses
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,6 +15,19 @@ from jaxattack.core.graph import before_softmax
 from jaxattack.core.inputs import as_images, as_pixels
 from jaxsweep.errors import InputError
 from jaxsweep.pytree import PyTree, static
+
+_precision = contextvars.ContextVar("precision", default="highest")
+
+
+@contextlib.contextmanager
+def search_precision(precision: str) -> Iterator[None]:
+    """Trace `Model.logits` with faster matrix products. Only for searches, whose finds are checked again."""
+    token = _precision.set(precision)
+    try:
+        with jax.default_matmul_precision(precision):  # inner jits are cached by it
+            yield
+    finally:
+        _precision.reset(token)
 
 
 class Model(PyTree):
@@ -30,6 +44,9 @@ class Model(PyTree):
         name: for reports.
         probabilities: whether the scores are still probabilities once a final softmax is seen through, as an
             ensemble's are. With None, it is read from the clean images' scores.
+        key: makes it a random model, which is called as `apply(params, images, key)`. Each call gets a key
+            of its own, derived from this one and the images.
+        whole_levels: whether it can take only 8-bit images, so that attacks search among those.
 
     >>> import numpy as np, jaxattack as ja
     >>> model = ja.Model(lambda weights, images: images.mean((1, 2)) @ weights, np.ones((3, 10)))
@@ -37,12 +54,14 @@ class Model(PyTree):
     (2, 10)
     """
 
-    apply: Callable[[Any, Array], Array] = static()
+    apply: Callable[..., Array] = static()
     params: Any = None
     input_shape: tuple[int, ...] | None = static(None)
     class_names: tuple[str, ...] | None = static(None)
     name: str | None = static(None)
     probabilities: bool | None = static(None)
+    key: Array | None = None
+    whole_levels: bool = static(False)
 
     def __post_init__(self) -> None:
         if not callable(self.apply):
@@ -58,22 +77,32 @@ class Model(PyTree):
 
     def logits(self, images: Array) -> Array:
         """Logits (N, classes) of float images, with no final softmax or sigmoid, in full float32."""
-        with jax.default_matmul_precision("highest"):
-            scores = before_softmax(functools.partial(self.apply, self.params), images)
+        with jax.default_matmul_precision(_precision.get()):
+            scores = before_softmax(self._apply, images)
         return to_logits(as_scores(scores, len(images)).astype(jnp.float32), bool(self.probabilities))
+
+    def _apply(self, images: Array) -> Array:
+        if self.key is None:
+            return self.apply(self.params, images)
+        bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(images).ravel(), jnp.uint32)
+        digest = jnp.sum(
+            (bits ^ bits >> 16) * (2 * jnp.arange(bits.size, dtype=jnp.uint32) + 1), dtype=jnp.uint32
+        )
+        return self.apply(self.params, images, jax.random.fold_in(self.key, digest))
 
 
 @jax.jit
 def _scores(model: Model, images: Array) -> Array:
     with jax.default_matmul_precision("highest"):
-        return model.apply(model.params, images)
+        return model._apply(images)
 
 
 @dataclasses.dataclass(frozen=True)
 class BlackBox:
     """Any classifier: `predict` maps float32 NumPy images (N, H, W, C) in [0, 1] to scores (N, classes).
 
-    Only the attacks that need no gradients can use it. The other arguments are those of `Model`.
+    Only the attacks that need no gradients can use it. With `random`, each query is the mean of several
+    calls, and a verdict their majority. The other arguments are those of `Model`.
 
     >>> import numpy as np, jaxattack as ja
     >>> ja.BlackBox(lambda images: images.mean((1, 2)))(np.zeros((2, 8, 8, 3))).shape
@@ -85,6 +114,8 @@ class BlackBox:
     class_names: tuple[str, ...] | None = None
     name: str | None = None
     probabilities: bool | None = None
+    random: bool = False
+    whole_levels: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.predict):

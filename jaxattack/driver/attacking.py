@@ -1,7 +1,12 @@
 """`attack`: the clean pass, the search in refilled lanes, and the re-check."""
 
+import copy
 import dataclasses
+import math
+import threading
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -12,13 +17,17 @@ from jaxattack.attacks.base import UNTARGETED, Attack, Goal, ScoreAttack
 from jaxattack.core.inputs import as_labels
 from jaxattack.core.model import BlackBox, Model
 from jaxattack.driver.certification import certify_subject
+from jaxattack.driver.lanes import Task
 from jaxattack.driver.pool import Finished, Pool
-from jaxattack.driver.recheck import margins_of, recheck, unattacked
+from jaxattack.driver.recheck import recheck, unattacked
 from jaxattack.driver.results import AttackResult
+from jaxattack.driver.scoring import margins_of
 from jaxattack.driver.subject import Subject, prepare
 from jaxsweep.devices import Devices
 from jaxsweep.errors import InputError
-from jaxsweep.ui.terminal import progress_bar
+from jaxsweep.ui.terminal import Advance, progress_bar
+
+LEAST_RECHECK = 64  # examples that are checked together, so that the host's part of it counts for little
 
 
 def attack(
@@ -63,7 +72,8 @@ def attack(
     """
     require_fit(model, method)
     subject = prepare(model, images, labels, batch_size, devices, quantize=quantize)
-    result = attack_subject(key, subject, method, targets, quantize, progress, floors, first_index)
+    indices = first_index + np.arange(len(subject.labels))
+    result = attack_subject(key, subject, method, targets, quantize, progress, floors, indices)
     if result.interruption is not None:
         left = np.count_nonzero(result.status == "interrupted")
         warnings.warn(f"stopped by {result.interruption!r}: {left} images are unfinished", stacklevel=2)
@@ -76,45 +86,90 @@ def attack_subject(
     method: Attack,
     targets: Any = None,
     quantize: bool = False,
-    progress: bool = False,
+    progress: bool | str = False,
     floors: Any = None,
-    first_index: int = 0,
+    indices: np.ndarray | None = None,
+    deadline: float = math.inf,
+    search_model: Model | None = None,
 ) -> AttackResult:
-    """`attack`, on inputs that are prepared already. An interruption is only recorded, in the result."""
-    require_fit(subject.model, method)
+    """`attack`, on inputs that are prepared already. An interruption is only recorded, in the result.
+
+    Args:
+        method: each of its traced parameters may be an array (N,), with a value for each image.
+        progress: whether to show a progress bar, or its label.
+        indices: (N,), or (N, k): what is folded into `key`, in turn, for each image's draws.
+        deadline: the `time.monotonic()` at which to stop. Images that are unfinished then are `interrupted`.
+        search_model: what the attack sees in place of the model, which still gives the verdicts.
+    """
+    require_fit(subject.model, jax.tree.map(lambda _: 0, method))
+    quantize = quantize or subject.model.whole_levels
     subject = subject.quantized() if quantize else subject
-    scorer, labels, logits = subject.scorer, subject.labels, subject.logits
-    targets = as_targets(targets, labels, logits.shape[1])
-    floor = np.zeros(len(labels), np.float32)
+    scorer, labels, count = subject.scorer, subject.labels, len(subject.labels)
+    targets = as_targets(targets, labels, subject.logits.shape[1])
+    floor = np.zeros(count, np.float32)
     if floors is not None:
         floor[:] = floors
     elif method.floor_norm is not None:
-        floor[:] = certify_subject(subject, method.floor_norm, progress=progress).radius
-    goals = Goal(subject.images, labels, targets, margins_of(logits, labels, targets), floor, quantize)  # type: ignore[arg-type]
-    result = unattacked(subject, floor)
-    if subject.unstable:
-        result.status[:] = "unstable_model"
-        return result
-
-    pool = Pool(key, scorer, goals, method, np.flatnonzero(result.correct), first_index, result.queries)
-    unchecked: list[Finished] = []
-    name, count = type(method).__name__, result.correct.sum()
-    # A black box may fail at any call, so nothing that it has finished is left waiting.
-    enough = 1 if isinstance(scorer.model, BlackBox) else scorer.batch_size
+        floor[:] = certify_subject(subject, method.floor_norm, progress=bool(progress)).radius
+    units = scorer.units(subject.logits)
+    margins, slack = margins_of(subject.logits, labels, targets) / units, scorer.slack / units
+    goals = Goal(subject.images, labels, targets, margins + slack, floor, quantize, units, slack)  # type: ignore[arg-type]
+    folds = np.reshape(np.arange(count) if indices is None else indices, (count, -1)).astype(np.uint32)
+    tasks = Task(goals, jax.tree.map(lambda leaf: _for_each(leaf, count), method), folds)  # type: ignore[arg-type]
+    result, rows = unattacked(subject, floor, margins), np.flatnonzero(subject.correct)
+    model = search_model or scorer.search_model
+    pool = Pool(key, scorer, model, tasks, result.queries)
+    label = progress if isinstance(progress, str) else type(method).__name__
     try:
-        with progress_bar(name, count, unit="images", show=progress) as advance:
-            for finished in pool.run():
-                unchecked.append(finished)
-                advance(len(finished.rows))
-                if sum(len(each.rows) for each in unchecked) >= enough:
-                    recheck(result, unchecked, scorer, goals, method)
+        with progress_bar(label, len(rows), unit="images", show=bool(progress)) as advance:
+            _search(pool, rows, result, deadline, advance)
     except BaseException as error:
         if not isinstance(error, KeyboardInterrupt) and error is not scorer.failure:
             raise
-        result = dataclasses.replace(result, interruption=error)
-    if unchecked:
-        recheck(result, unchecked, scorer, goals, method)
+        return dataclasses.replace(result, interruption=error)
     return result
+
+
+def _for_each(parameter: Any, count: int) -> np.ndarray:
+    array = np.asarray(parameter)
+    return np.broadcast_to(
+        array.astype({"f": np.float32, "i": np.int32}.get(array.dtype.kind, array.dtype)), count
+    )
+
+
+def _search(pool: Pool, rows: np.ndarray, result: AttackResult, deadline: float, advance: Advance) -> None:
+    """Attack `rows` and enter them in `result`. A stream's share is fixed, so timing changes no result."""
+    # A black box may fail at any call, so nothing that it has finished is left waiting.
+    enough = 1 if isinstance(pool.model, BlackBox) else max(pool.scorer.batch_size, LEAST_RECHECK)
+    stop, streams = threading.Event(), pool.streams_for(len(rows))
+
+    def stream(share: np.ndarray) -> None:
+        own = copy.copy(pool)
+        unchecked: list[Finished] = []
+        try:
+            for finished in own.run(share, math.ceil(len(rows) / streams)):
+                unchecked += finished
+                advance(sum(len(each.rows) for each in finished))
+                if sum(len(each.rows) for each in unchecked) >= enough:
+                    recheck(result, unchecked, pool.scorer, pool.tasks)
+                if stop.is_set() or time.monotonic() > deadline:
+                    break
+            unchecked += (finished := own.flush())
+            advance(sum(len(each.rows) for each in finished))
+        finally:
+            if unchecked:
+                recheck(result, unchecked, pool.scorer, pool.tasks)
+
+    if not len(rows) or time.monotonic() > deadline:
+        return
+    with ThreadPoolExecutor(streams) as threads:
+        try:
+            others = [threads.submit(stream, rows[first::streams]) for first in range(1, streams)]
+            stream(rows[::streams])
+            for other in others:
+                other.result()
+        finally:
+            stop.set()
 
 
 def require_fit(model: Any, method: Any) -> None:

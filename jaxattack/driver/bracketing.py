@@ -130,6 +130,9 @@ def _certify(found: Bracket, subject: Subject, method: str | None, progress: boo
     if method is None:
         found.missing.append("Bounds were not asked for: nothing is certified.")
         return
+    if subject.scorer.random or subject.scorer.depends_on_batch:
+        found.missing.append(f"{subject.notes[-1]} Nothing is certified.")
+        return
     inner = "auto"
     try:
         if method == "auto":

@@ -104,9 +104,9 @@ def certify_subject(
     """`certify`, on inputs that are prepared already."""
     model, images, labels = checked(subject.model), subject.images, subject.labels
     options, norm = BoundOptions(method, inner, memory), Norm.of(norm).order
+    if subject.scorer.random or subject.scorer.depends_on_batch:
+        raise InputError("the model scores an image differently in another call: is it in training mode?")
     plan = plan_for(model, images.shape[1:], options)
-    if subject.unstable:
-        raise InputError("the model scores an image differently in another batch: is it in training mode?")
 
     radius, evaluations = np.zeros(len(images), np.float32), np.zeros(len(images), np.int32)
     status = np.where(subject.finite, "misclassified", "not_finite")

@@ -9,29 +9,39 @@ import optax
 from jax import Array
 
 from jaxattack.attacks import loop
-from jaxattack.attacks.base import Attack, Found, Goal, ScoreAttack
-from jaxattack.core.model import Model
+from jaxattack.attacks.base import Found, Goal, ScoreAttack
+from jaxattack.core.model import Model, search_precision
 from jaxsweep.devices import Devices, spread
+
+
+class Task(NamedTuple):
+    """What a lane works on. Stacked, each leaf has a leading axis of lanes, the attack's parameters too."""
+
+    goal: Goal
+    method: Any
+    folds: Array  # the numbers that are folded into the key in turn: the seed, if any, and the image's index
 
 
 class Lanes(NamedTuple):
     """Attacks in progress; each leaf has a leading axis of lanes."""
 
     states: Any
-    goals: Goal
+    tasks: Task
 
 
 @jax.jit
-def first_generation(key: Array, goal: Goal, method: ScoreAttack) -> Any:
-    return loop.propose(loop.begin(key, None, goal, method), goal, method)  # type: ignore[arg-type]
+def first_generation(key: Array, task: Task) -> Any:
+    return loop.propose(loop.begin(key, None, *task[:2]), *task[:2])  # type: ignore[arg-type]
 
 
 @jax.jit
-def begin(key: Array, indices: Array, model: Model, goals: Goal, method: Attack) -> Lanes:
-    def lane(index: Array, goal: Goal) -> Any:
-        return loop.begin(jax.random.fold_in(key, index), model, goal, method)
+def begin(key: Array, model: Model, tasks: Task) -> Lanes:
+    def lane(task: Task) -> Any:
+        return loop.begin(
+            functools.reduce(jax.random.fold_in, task.folds, key), model, task.goal, task.method
+        )
 
-    return Lanes(_strongly_typed(jax.vmap(lane)(indices, goals)), goals)
+    return Lanes(_strongly_typed(jax.vmap(lane)(tasks)), tasks)
 
 
 def _strongly_typed(tree: Any) -> Any:
@@ -50,51 +60,72 @@ def place(lanes: Lanes, slots: Array, fresh: Lanes) -> Lanes:
 
 
 @jax.jit
-def found(lanes: Lanes, slots: Array, method: Attack) -> tuple[Found, Array]:
-    states, goals = select(lanes, slots)
-    margins = states.margin if isinstance(method, ScoreAttack) else jnp.full(len(slots), jnp.nan)
-    return jax.vmap(loop.found, (0, 0, None))(states, goals, method), margins
+def found(lanes: Lanes, slots: Array) -> tuple[Found, Array]:
+    """What these lanes have to show, and their margins as the search saw them, or NaN."""
+    states, (goals, methods, _) = select(lanes, slots)
+    margins = states.margin if isinstance(methods, ScoreAttack) else jnp.full(len(slots), jnp.nan)
+    return jax.vmap(loop.found)(states, goals, methods), margins
 
 
-def _each_lane(function: Any, lanes: Any, common: Any, devices: Devices) -> Any:
-    mapped = jax.vmap(lambda lane, common: function(*lane, *common), (0, None))
-    return _strongly_typed(spread(mapped, devices)(lanes, common))
+class Call(NamedTuple):
+    """What picks the code of `advance`."""
+
+    looped: bool  # whether it may take more than one step
+    precision: str
+    devices: Devices
 
 
-@functools.partial(jax.jit, static_argnames=("steps", "devices"), donate_argnames="states")
-def advance(states: Any, goals: Goal, model: Model, method: Attack, steps: int, devices: Devices) -> Any:
-    def lane(state: Any, goal: Goal, model: Model, method: Attack) -> tuple[Any, Array]:
-        def step(_: int, state: Any) -> Any:
-            return optax.tree.where(
-                loop.finished(state, method), state, loop.advance(state, model, goal, method)
-            )
+@functools.partial(jax.jit, static_argnames="call", donate_argnames="states")
+def advance(
+    states: Any, tasks: Task, idle: Array, model: Model, until: Array, call: Call
+) -> tuple[Any, Array]:
+    """Step all lanes on a JAX model. Returns their states, and which have ended or are `idle`.
 
-        state = step(0, state) if steps == 1 else jax.lax.fori_loop(0, steps, step, state)
-        return state, loop.finished(state, method)
+    `until` holds the fewest steps, the most, and the share of ended lanes at which to stop in between.
+    """
 
-    return _each_lane(lane, (states, goals), (model, method), devices)
+    def lane(state: Any, task: Task, model: Model) -> tuple[Any, Array]:
+        moved = loop.advance(state, model, task.goal, task.method)
+        if not isinstance(task.method, ScoreAttack):  # whose loop ignores the queries past its end anyway
+            moved = optax.tree.where(loop.finished(state, task.method), state, moved)
+        return optax.tree.cast_like(moved, state), loop.finished(moved, task.method)
+
+    def on_device(batch: Any, common: Any) -> tuple[Any, Array]:
+        (states, tasks, idle), (model, (fewest, most, enough)) = batch, common
+
+        def step(carry: Any) -> Any:
+            states, ended = jax.vmap(lane, (0, 0, None))(carry[1], tasks, model)
+            return carry[0] + 1, states, ended | idle
+
+        def goes_on(carry: Any) -> Array:
+            steps, _, ended = carry
+            return (steps < most) & ~ended.all() & ((steps < fewest) | (ended.mean() < enough))
+
+        start = jnp.int32(0), states, idle
+        return (jax.lax.while_loop(goes_on, step, start) if call.looped else step(start))[1:]
+
+    with search_precision(call.precision):
+        return _strongly_typed(spread(on_device, call.devices)((states, tasks, idle), (model, until)))
+
+
+def _each_lane(function: Any, lanes: Any, devices: Devices) -> Any:
+    return _strongly_typed(spread(lambda batch, _: jax.vmap(function)(*batch), devices)(lanes, None))
 
 
 @functools.partial(jax.jit, static_argnames="devices", donate_argnames="states")
-def propose(states: Any, goals: Goal, method: ScoreAttack, devices: Devices) -> Any:
-    states, candidates, counts = _each_lane(loop.propose, (states, goals), (method,), devices)
+def propose(states: Any, tasks: Task, devices: Devices) -> Any:
+    """For scoring from the host: the states, all candidates in one batch, and how many each lane pays for."""
+    states, candidates, counts = _each_lane(loop.propose, (states, tasks.goal, tasks.method), devices)
     return states, candidates.reshape(-1, *candidates.shape[2:]), counts
 
 
-@functools.partial(jax.jit, static_argnames="devices")
-def logits_at(model: Model, candidates: Array, slots: Array, devices: Devices) -> Array:
-    """Logits (lanes, 1, classes) of one candidate a lane, scored only in `slots`."""
-    logits = spread(lambda batch, model: model.logits(batch), devices)(candidates[slots], model)
-    return jnp.zeros((len(candidates), 1, logits.shape[1]), logits.dtype).at[slots, 0].set(logits)
-
-
 @functools.partial(jax.jit, static_argnames="devices", donate_argnames="states")
-def absorb(
-    states: Any, goals: Goal, candidates: Array, logits: Array, method: ScoreAttack, devices: Devices
-) -> Any:
-    def lane(state: Any, goal: Goal, candidates: Array, logits: Array, method: ScoreAttack) -> Any:
-        state = loop.absorb(state, candidates, goal.margin(logits), goal, method)
-        return state, loop.finished(state, method)
+def absorb(states: Any, tasks: Task, candidates: Array, logits: Array, devices: Devices) -> Any:
+    """Take in the logits (lanes, population, classes). Returns the states, and which lanes have ended."""
+
+    def lane(state: Any, task: Task, candidates: Array, logits: Array) -> Any:
+        state = loop.absorb(state, candidates, task.goal.margin(logits), task.goal, task.method)
+        return state, loop.finished(state, task.method)
 
     candidates = candidates.reshape(*logits.shape[:2], *candidates.shape[1:])
-    return _each_lane(lane, (states, goals, candidates, logits), (method,), devices)
+    return _each_lane(lane, (states, tasks, candidates, logits), devices)

@@ -61,7 +61,16 @@ def open_subject(
     labels = as_labels(data.labels, len(images), classes)
     known = model.class_names or data.class_names or ()
     names = (*known[:classes], *map(str, range(len(known), classes)))
-    subject = Subject(scorer, images, labels, logits, names, data.files, model.name or source, data_name)
+    subject = Subject(
+        scorer,
+        images,
+        labels,
+        scorer.calibrate(images, labels, logits),
+        names,
+        data.files,
+        model.name or source,
+        data_name,
+    )
     if not allow_chance:
         _stop_near_chance(subject, kind == "onnx")
     _report(subject, [*data.notes, *notes])

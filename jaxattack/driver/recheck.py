@@ -6,23 +6,25 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxattack.attacks.base import UNTARGETED, Attack, Goal, Limits
+from jaxattack.attacks.base import Attack, Goal, Limits
 from jaxattack.attacks.loop import CONFIRMED
 from jaxattack.core.inputs import LEVELS
 from jaxattack.core.metrics import ssim
 from jaxattack.core.norms import L1, L2, LINF, Norm
-from jaxattack.driver.pool import Finished
+from jaxattack.driver.lanes import Task
+from jaxattack.driver.pool import Finished, take
 from jaxattack.driver.results import STATUSES, AttackResult
-from jaxattack.driver.scoring import Scorer, count_in, disagree
+from jaxattack.driver.scoring import Scorer, count_in, margins_of
 from jaxattack.driver.subject import Subject
 
 BUDGET_ROUNDING = 1e-5  # relative: float32's error in the norm of a large image
 EXACT_RADIUS = 1e-4  # relative: how near a projection must come to a radius that is to be met
 EXACT_SSIM = 1e-3  # the same for SSIM, absolute
+INSTABILITY = 0.01  # in units of logits, and relative: more than even half precision explains
 PIXEL_ROUNDING = 1e-7  # float32's spacing below 1
 
 
-def unattacked(subject: Subject, floor: np.ndarray) -> AttackResult:
+def unattacked(subject: Subject, floor: np.ndarray, margins: np.ndarray) -> AttackResult:
     """The result after the clean pass, for `recheck` to fill in."""
     count = len(floor)
     status = np.full(count, "interrupted", f"U{max(map(len, STATUSES))}")
@@ -31,16 +33,16 @@ def unattacked(subject: Subject, floor: np.ndarray) -> AttackResult:
     sizes: dict[str, Any] = {norm.column: np.zeros(count) for norm in (L1, L2, LINF)} | {
         "ssim": np.ones(count)
     }
-    return AttackResult(images, status, queries, subject.correct, subject.predicted, l0, **sizes, floor=floor)
+    return AttackResult(
+        images, status, queries, subject.correct, subject.predicted, l0, **sizes, floor=floor, margin=margins
+    )
 
 
-def recheck(
-    result: AttackResult, unchecked: list[Finished], scorer: Scorer, goals: Goal, method: Attack
-) -> None:
+def recheck(result: AttackResult, unchecked: list[Finished], scorer: Scorer, tasks: Task) -> None:
     """Measure the examples against the attack's limits, score them again, and move them to `result`."""
     rows, found, searched = jax.tree.map(lambda *parts: np.concatenate(parts), *unchecked)
     unchecked.clear()
-    goals = jax.tree.map(lambda leaf: leaf[rows], goals)
+    goals, methods, _ = take(tasks, rows)
     images, clean = np.array(found.image, np.float32), np.asarray(goals.image)
     valid = ((images >= 0) & (images <= 1)).all((1, 2, 3))
     images[~valid] = clean[~valid]
@@ -51,41 +53,34 @@ def recheck(
     measures["l0"] = changed.sum((1, 2, 3))
     # Padded to a power of two, so that few shapes are compiled.
     padded = np.resize(np.arange(len(rows)), 1 << (len(rows) - 1).bit_length())
-    measured = _similarity_and_limits(*jax.tree.map(lambda leaf: leaf[padded], (goals, images)), method)
+    measured = _similarity_and_limits(*jax.tree.map(lambda leaf: leaf[padded], (goals, images, methods)))
     measures["ssim"], limits = jax.tree.map(lambda leaf: np.asarray(leaf)[: len(rows)], measured)
     kept, met = _within(limits, changed.any(3), measures)
     valid &= kept
 
     status = np.where(valid, "not_found", "rejected").astype(result.status.dtype)
     if (scored := np.flatnonzero(valid & (found.queries > 0))).size:
-        logits = scorer.logits(images, scored, count_in(result.queries, rows))
-        margins, searched = margins_of(logits, goals.label[scored], goals.target[scored]), searched[scored]
+        own = take(goals, scored)
+        logits = scorer.judge(images, scored, own.label, own.target, count_in(result.queries, rows))
+        margins, searched = margins_of(logits, own.label, own.target) / own.unit, searched[scored] - own.slack
+        agree = np.isclose(margins, searched, INSTABILITY, INSTABILITY + own.slack) | scorer.random
         causes = {
             "bad_scores": np.isnan(margins),
-            "unstable_model": np.isfinite(searched) & disagree(margins, searched),
+            "unstable_model": np.isfinite(searched) & ~agree,
             "unreachable": ~met[scored] & (not goals.quantize),
             "success": margins < CONFIRMED,
         }
         status[scored] = np.select(list(causes.values()), list(causes), "not_found")
-        result.predicted[rows[scored]] = logits.argmax(1)
+        result.predicted[rows[scored]], result.margin[rows[scored]] = logits.argmax(1), margins
     status[~found.had_gradient & (status != "success")] = "no_gradient"
     for name, values in {"adversarial": images, **measures}.items():
         getattr(result, name)[rows[valid]] = values[valid]
     result.status[rows] = status
 
 
-def margins_of(logits: np.ndarray, labels: Any, targets: Any) -> np.ndarray:
-    """Each image's margin, apart from the kernels' own; NaN where a score is not finite."""
-    finite, targeted = np.isfinite(logits).all(1), targets != UNTARGETED
-    own = np.arange(len(logits)), np.where(targeted, targets, labels)
-    rivals = np.where(finite[:, None], logits, 0)
-    score, rivals[own] = rivals[own], -np.inf
-    return np.where(finite, np.where(targeted, rivals.max(1) - score, score - rivals.max(1)), np.nan)
-
-
 @jax.jit
-def _similarity_and_limits(goals: Goal, images: Array, method: Attack) -> tuple[Array, Limits]:
-    return jax.vmap(ssim)(goals.image, images), jax.vmap(method.limits)(goals)
+def _similarity_and_limits(goals: Goal, images: Array, methods: Attack) -> tuple[Array, Limits]:
+    return jax.vmap(ssim)(goals.image, images), jax.vmap(type(methods).limits)(methods, goals)
 
 
 def _within(

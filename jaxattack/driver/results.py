@@ -13,7 +13,7 @@ STATUSES = {
     "misclassified": "the clean image is already misclassified, so it was not attacked",
     "no_gradient": "every gradient was zero or not finite: try an attack that needs only scores",
     "unreachable": "the search did not reach the exact distance asked for inside [0, 1]",
-    "unstable_model": "the same image got different scores: the model is random, or in training mode",
+    "unstable_model": "the same image got different scores: if the model is random, say so with random=True",
     "bad_scores": "the model's scores are not finite",
     "rejected": "the search ended outside its limits, so the clean image is returned",
     "interrupted": "the run was stopped before this image was finished",
@@ -38,6 +38,7 @@ class AttackResult:
     linf: np.ndarray
     ssim: np.ndarray
     floor: np.ndarray  # ε_NNS, where the attack asked for it; else 0
+    margin: np.ndarray  # of `adversarial`, in units of logits: negative once it fools the model
     interruption: BaseException | None = None  # Ctrl-C, or what a BlackBox raised
 
     @property

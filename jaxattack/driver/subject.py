@@ -9,6 +9,7 @@ import numpy as np
 from jaxattack.core.inputs import LEVELS, as_images, as_labels
 from jaxattack.core.model import BlackBox, Model
 from jaxattack.driver.scoring import Scorer, scorer_for
+from jaxattack.driver.stochastic import BATCH_NOTE, RANDOM_NOTE
 from jaxsweep.devices import Devices
 from jaxsweep.errors import InputError
 
@@ -25,6 +26,7 @@ class Subject:
     files: Sequence[str] | None = None  # where the images are photos
     model_name: str | None = None
     data_name: str | None = None
+    guesses: Sequence[str] = ()  # what the files did not say, and was assumed
 
     @property
     def model(self) -> Model | BlackBox:
@@ -48,9 +50,13 @@ class Subject:
         return float(self.correct.mean())
 
     @property
-    def unstable(self) -> bool:
-        """Whether an image scores otherwise in another batch, as under dropout or batch statistics."""
-        return self.scorer.depends_on_batch(self.images, self.logits)
+    def notes(self) -> list[str]:
+        """What a reader of the figures must know: each guess, and how the model is scored."""
+        return [
+            *self.guesses,
+            *[RANDOM_NOTE] * self.scorer.random,
+            *[BATCH_NOTE] * self.scorer.depends_on_batch,
+        ]
 
     def take(self, rows: np.ndarray) -> "Subject":
         """The images at the indices `rows`, which may repeat."""
@@ -61,7 +67,7 @@ class Subject:
         """The nearest 8-bit images. Only those that rounding changes are classified again."""
         images, logits = np.rint(self.images * LEVELS) / LEVELS, self.logits.copy()
         if (rows := np.flatnonzero((images != self.images).any((1, 2, 3)))).size:
-            logits[rows] = self.scorer.logits(images, rows)
+            logits[rows] = self.scorer.judge(images, rows, self.labels[rows])
         return dataclasses.replace(self, images=images, logits=logits)
 
 
@@ -89,12 +95,13 @@ def prepare(
     """
     require_model(model)
     images = as_images(images, model.input_shape)
-    images = np.rint(images * LEVELS) / LEVELS if quantize else images
+    images = np.rint(images * LEVELS) / LEVELS if quantize or model.whole_levels else images
     labels = as_labels(labels, len(images))  # before any query is paid for
     scorer = scorer_for(model, images.shape[1:], batch_size, devices)
     logits = scorer.clean_logits(images)
     class_names = tuple(class_names or model.class_names or ())
-    return Subject(scorer, images, as_labels(labels, *logits.shape), logits, class_names, **names)
+    labels = as_labels(labels, *logits.shape)
+    return Subject(scorer, images, labels, scorer.calibrate(images, labels, logits), class_names, **names)
 
 
 def require_model(model: Any) -> None:

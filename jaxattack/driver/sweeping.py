@@ -75,7 +75,9 @@ def sweep(
     def attack_on(model: Model | BlackBox, method: Attack, seed: int, own: slice) -> AttackResult:
         subject = prepare(model, images[own], labels[own], batch_size, devices, quantize=quantize)
         wanted, seed_key = None if targets is None else targets[own], jax.random.fold_in(key, seed)
-        result = attack_subject(seed_key, subject, method, wanted, quantize, first_index=own.start)
+        result = attack_subject(
+            seed_key, subject, method, wanted, quantize, indices=np.arange(len(labels))[own]
+        )
         if result.interruption is not None:
             raise result.interruption
         return result

@@ -10,8 +10,7 @@ from PIL import Image
 from jaxattack.attacks.base import CROSSING, UNTARGETED
 from jaxattack.attacks.gradient.descent import COARSENESS
 from jaxattack.core.inputs import LEVELS, as_pixels
-from jaxattack.driver.recheck import margins_of
-from jaxattack.driver.scoring import scorer_for
+from jaxattack.driver.scoring import margins_of, scorer_for
 from jaxattack.driver.subject import Subject
 from jaxsweep.files import StrPath, atomic
 

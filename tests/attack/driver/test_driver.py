@@ -7,6 +7,8 @@ import pytest
 
 import jaxattack as ja
 from jaxattack.attacks.base import Limits
+from jaxattack.driver.attacking import attack_subject
+from jaxattack.driver.subject import prepare
 from jaxsweep import InputError
 
 KEY = jax.random.key(0)
@@ -86,15 +88,71 @@ def test_a_model_without_gradients_is_not_called_robust():
     assert "not_found" not in result.status and "no_gradient" in result.status
 
 
-def test_random_and_training_models_are_named():
-    def batch_statistics(weights, images):
-        return linear(weights, images - images.mean(0, keepdims=True))
+def test_a_model_that_depends_on_its_batch_is_scored_one_image_at_a_time():
+    def scaled_by_batch(weights, images):
+        return linear(weights, images - images.mean() + 0.5)
 
-    assert set(run(ja.Model(batch_statistics, WEIGHTS)).status) == {"unstable_model"}
-    noise = np.random.default_rng(0)
-    box = ja.BlackBox(lambda images: linear(WEIGHTS, images) + noise.normal(size=(len(images), 4)))
-    result = run(box, SCORES)
+    def scaled_alone(weights, images):
+        return linear(weights, images - images.mean((1, 2, 3), keepdims=True) + 0.5)
+
+    labels = scaled_alone(WEIGHTS, PIXELS).argmax(1)
+    subject = prepare(ja.Model(scaled_by_batch, WEIGHTS), IMAGES, labels)
+    result, twin = attack_subject(KEY, subject, GRADIENT), run(ja.Model(scaled_alone, WEIGHTS), labels=labels)
+    assert result.correct.all() and 0 < result.success.sum() < len(IMAGES)
+    np.testing.assert_array_equal(result.status, twin.status)
+    assert "scored alone" in subject.notes[0] and "random" not in subject.notes[0]
+
+
+def noisy(weights, images, key):
+    return linear(weights, images + 0.1 * jax.random.normal(key, images.shape))
+
+
+def noisy_by_place(weights, images):
+    return noisy(weights, images, KEY)
+
+
+NOISE = np.random.default_rng(0)
+
+
+def noisy_service(images):
+    return linear(WEIGHTS, images + 0.1 * NOISE.normal(size=images.shape))
+
+
+@pytest.mark.parametrize(
+    ("model", "method"),
+    [
+        (ja.Model(noisy, WEIGHTS, key=KEY), GRADIENT),
+        (ja.Model(noisy_by_place, WEIGHTS), GRADIENT),
+        (ja.BlackBox(noisy_service, random=True), SCORES.replace(queries=200)),
+    ],
+)
+def test_a_random_model_falls_only_where_most_draws_are_wrong(model, method):
+    subject = prepare(model, IMAGES, LABELS)
+    result, plain = attack_subject(KEY, subject, method), run(method=method)
+    assert "most of 33" in subject.notes[0] and "unstable_model" not in result.status
+    assert (result.success | ~result.correct).sum() >= plain.success.sum() - 2
+    draws = [noisy_service(result.adversarial).argmax(1) != LABELS for _ in range(200)]
+    assert np.mean(draws, 0)[result.success].min() > 0.35 and np.mean(draws, 0)[result.success].mean() > 0.6
+
+
+def test_a_black_box_that_hides_its_randomness_is_named():
+    result = run(ja.BlackBox(noisy_service), SCORES)
     assert (result.status[result.correct] == "unstable_model").mean() > 0.8
+
+
+@pytest.mark.parametrize("scale", [1e-5, 1e5])
+def test_the_scale_of_the_logits_changes_no_verdict(scale):
+    np.testing.assert_array_equal(
+        run(ja.Model(linear, WEIGHTS * scale), SCORES).status, run(method=SCORES).status
+    )
+
+
+def test_each_image_may_have_parameters_of_its_own():
+    subject, radii = prepare(MODEL, IMAGES, LABELS), np.resize([0.2, 0.0], 20)
+    result = attack_subject(KEY, subject, GRADIENT.replace(epsilon=radii))
+    np.testing.assert_array_equal(result.success, run().success & (radii > 0))
+    np.testing.assert_array_equal(result.margin < 0, result.success)
+    assert set(attack_subject(KEY, subject, GRADIENT, deadline=0).status) == {"interrupted"}
 
 
 def test_scores_that_are_not_finite_are_named():

@@ -128,10 +128,10 @@ def test_a_model_in_training_mode_is_not_called_robust():
     model = ja.Model(lambda weights, images: linear(weights, images - images.mean(0, keepdims=True)), WEIGHTS)
     labels = np.asarray(model(IMAGES)).argmax(1)
     with pytest.raises(InputError, match="training mode"):
-        ja.evaluate(KEY, model, IMAGES, labels)
-    evaluation = ja.evaluate(KEY, model, IMAGES, labels, method=None)
-    assert evaluation.clean_accuracy == 1 and evaluation.attacked_accuracy(0.01) == 0
-    assert "training mode" in evaluation.bracket.missing[-1]
+        ja.certify(model, IMAGES, labels)
+    evaluation = ja.evaluate(KEY, model, IMAGES, labels, queries=10)
+    assert evaluation.clean_accuracy == np.mean(labels == model(IMAGES[:1]).argmax()) < 1
+    assert not evaluation.bracket.lower.any() and "training mode" in evaluation.bracket.missing[0]
 
 
 @pytest.mark.parametrize("options", [{"norm": 3}, {"epsilons": [-1]}, {"method": "best"}])
