@@ -1,5 +1,6 @@
 from .algorithms.base import Algorithm as Algorithm
 from .algorithms.base import Front as Front
+from .algorithms.base import history as history
 from .algorithms.base import optimize as optimize
 from .algorithms.ccmo import CCMO as CCMO
 from .algorithms.cmoead import CMOEAD as CMOEAD
@@ -14,6 +15,9 @@ from .problems.allocation import partition_problem as partition_problem
 from .problems.allocation import task_problem as task_problem
 from .problems.base import Problem as Problem
 from .problems.evaluation import evaluate as evaluate
+from .problems.extended import extend as extend
+from .problems.function import FunctionProblem as FunctionProblem
+from .problems.suites import benchmark as benchmark
 from .reports.design import fronts_figure as fronts_figure
 from .reports.design import write_results as write_results
 from .reports.export import configuration as configuration

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolutionary.generation import EvolutionState, Population, random_at_first
 from jaxopt_ima.algorithms.evolutionary.survival import by_strength_and_density, survivors
 from jaxopt_ima.algorithms.nsga2 import Genetic
-from jaxopt_ima.problems.allocation import AllocationProblem
+from jaxopt_ima.problems.base import Problem
+from jaxopt_ima.problems.draws import Draws
 
 
 class CCMO(Genetic):
@@ -18,19 +18,17 @@ class CCMO(Genetic):
     The arguments are those of `NSGA2`.
     """
 
-    def initial_memory(self, draws: Draws, problem: AllocationProblem, population: Population) -> Population:
+    def initial_memory(self, draws: Draws, problem: Problem, population: Population) -> Population:
         return population
 
-    def breed(
-        self, draws: Draws, state: EvolutionState, problem: AllocationProblem
-    ) -> tuple[Array, Population]:
-        half = self.population_size // 2
-        own = self.children_of(draws, problem, state.population.genes, self.population_size - half)
-        children = jnp.concatenate([own, self.children_of(draws, problem, state.memory.genes, half)], axis=1)
-        return random_at_first(draws, state, children), state.memory
+    def breed(self, draws: Draws, state: EvolutionState, problem: Problem) -> tuple[Array, Population]:
+        half, coding = self.population_size // 2, problem.coding(self.coding)
+        own = self.children_of(draws, coding, state.population.genes, self.population_size - half)
+        children = jnp.concatenate([own, self.children_of(draws, coding, state.memory.genes, half)], axis=1)
+        return random_at_first(draws, state, coding, children), state.memory
 
     def select(
-        self, draws: Draws, state: EvolutionState, children: Population, problem: AllocationProblem
+        self, draws: Draws, state: EvolutionState, children: Population, problem: Problem
     ) -> tuple[Population, Population]:
         main, helper = children.joined(state.population), children.joined(state.memory)
         relaxed = helper.criteria.at[0].set(jnp.where(jnp.isfinite(helper.criteria[0]), 0, jnp.inf))

@@ -10,16 +10,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ima.algorithms.archive import Archive, Points, thin
-from jaxopt_ima.algorithms.draws import Draws
+from jaxopt_ima.algorithms.archive import Archive, Points, in_order, thin
 from jaxopt_ima.algorithms.evolutionary import agents
-from jaxopt_ima.algorithms.evolutionary.generation import Evolutionary, EvolutionState, Population, dominates
-from jaxopt_ima.algorithms.evolutionary.genes import chaotic_genes, uniform_genes
+from jaxopt_ima.algorithms.evolutionary.generation import (
+    Evolutionary,
+    EvolutionState,
+    Population,
+    distinct_others,
+)
 from jaxopt_ima.algorithms.evolutionary.settling import has_settled, new_history, record
-from jaxopt_ima.algorithms.evolutionary.variation import differential, distinct_others
-from jaxopt_ima.problems.allocation import AllocationProblem
-from jaxopt_ima.problems.arrays import computed_once, in_any_run, product, take
-from jaxopt_ima.problems.fitness import Scores
+from jaxopt_ima.algorithms.evolutionary.weights import scaled_objectives, tchebycheff, weights_of
+from jaxopt_ima.algorithms.truncation import dominates, truncate
+from jaxopt_ima.problems.arrays import LARGEST_FLOAT, computed_once, first_true, in_any_run, product, take
+from jaxopt_ima.problems.base import Objectives, Problem, Scores
+from jaxopt_ima.problems.coding import ONE, Coding, uniform_fractions
+from jaxopt_ima.problems.draws import Draws
 from jaxsweep.pytree import static, traced
 
 
@@ -45,7 +50,10 @@ class MSQMODE(Evolutionary):
         discount: γ of the Bellman update.
         exploration: ε of the agents' ε-greedy choice.
         highest_crossover_rate: the bound on CR, which no action lowers.
-        penalty: the weight of a unit of violation in each objective (Eq. 16–17).
+        scale: a fixed F for every individual, in place of its agent's.
+        crossover_rate: likewise a fixed CR.
+        penalty: the weight of a unit of violation in each objective of an allocation (Eq. 16–17). On other
+            problems the two have no common unit, and the lower violation wins.
         final_share: the least share of the generations that the last stage gets.
         switch_threshold: ε of Eq. 20, the relative change below which a stage has settled.
         window: l of Eq. 20, in generations. Static.
@@ -58,74 +66,88 @@ class MSQMODE(Evolutionary):
     discount: float = traced(0.9, low=0, high=1)
     exploration: float = traced(0.1, low=0, high=1)
     highest_crossover_rate: float = traced(0.3, low=0, high=1)
+    scale: float | None = traced(None, low=0, high=2)
+    crossover_rate: float | None = traced(None, low=0, high=1)
     penalty: float = traced(10.0, low=0)
     final_share: float = traced(0.6, low=0, high=1)
     switch_threshold: float = traced(1e-3, low=0)
     window: int = static(20, low=1, high=10_000)
 
-    def initial_memory(self, draws: Draws, problem: AllocationProblem, population: Population) -> StageMemory:
+    def initial_memory(self, draws: Draws, problem: Problem, population: Population) -> StageMemory:
         constraints = len(population.scores.violations)
-        stage = jnp.where(jnp.logical_and(self.stages, self._longest_stage(constraints) > 0), 0, constraints)
+        staged = (self._longest_stage(constraints) > 0) & (problem.num_constraints > 0)
+        stage = jnp.where(jnp.logical_and(self.stages, staged), 0, constraints)
         learners = agents.new_agents(draws, self.population_size, self.highest_crossover_rate)
-        priority, history = jnp.arange(constraints), new_history(self.window)
+        priority, history = jnp.arange(constraints), new_history(self.window, problem.num_objectives)
         return StageMemory(learners, priority, stage.astype(jnp.int32), jnp.int32(0), history)
 
-    def breed(
-        self, draws: Draws, state: EvolutionState, problem: AllocationProblem
-    ) -> tuple[Array, StageMemory]:
+    def breed(self, draws: Draws, state: EvolutionState, problem: Problem) -> tuple[Array, StageMemory]:
         """Lines 19–20, or lines 9–13 in the first generation of a stage."""
         memory, genes, size = state.memory, state.population.genes, self.population_size
         first = memory.age == 0
         acting = jnp.logical_and(self.q_learning, ~first)
         learners = agents.act(draws, memory.agents, self.exploration, self.highest_crossover_rate, acting)
-        donors = distinct_others(draws, jnp.arange(size), size)
-        children = differential(draws, genes, donors, learners.scale, learners.crossover_rate)
+        fixed = {"scale": self.scale, "crossover_rate": self.crossover_rate}
+        learners = learners._replace(**{k: jnp.full(size, v) for k, v in fixed.items() if v is not None})
+        coding = problem.coding(self.coding)
+        donors = [
+            take(genes, index) for index in computed_once(distinct_others(draws, jnp.arange(size), size))
+        ]
+        if coding.needs_good_base:
+            donors[0] = _archive_base(draws, state.archive, size)
+        children = coding.differential(draws, genes, donors, learners.scale, learners.crossover_rate)
         children = jax.lax.cond(
             in_any_run(first),
-            lambda: jnp.where(first, self._first_of_stage(draws, state.archive), children),
+            lambda: jnp.where(first, self._first_of_stage(draws, coding, state.archive), children),
             lambda: children,
         )
         return children, memory._replace(agents=learners)
 
     def select(
-        self, draws: Draws, state: EvolutionState, children: Population, problem: AllocationProblem
+        self, draws: Draws, state: EvolutionState, children: Population, problem: Problem
     ) -> tuple[Population, StageMemory]:
         memory, first = state.memory, state.memory.age == 0
         counted = memory.priority < memory.stage
-        parent = self._fitness(state.population.scores, counted, problem)
-        child = self._fitness(children.scores, counted, problem)
-        better, worse = dominates(child, parent), dominates(parent, child)
-        accepted = first | better | (~worse & _is_fair_trade(child, parent))  # line 22
+        both = children.scores, state.population.scores
+        if problem.penalty_scale is None:
+            child, parent = (scores.objectives for scores in both)
+            better, worse, fair = _by_violation_first(*both, counted)
+        else:
+            child, parent = (self._fitness(scores, counted, problem.penalty_scale) for scores in both)
+            better, worse = dominates(child, parent), dominates(parent, child)
+            fair = _is_fair_trade(child, parent)
+        accepted = first | better | (~worse & fair)  # line 22
         population = state.population.updated(computed_once(accepted), children)
 
         outcome = agents.outcome(better & ~first, worse & ~first)
         learning_rate = jnp.where(first, 0, self.learning_rate)
         learners = agents.learn(memory.agents, outcome, learning_rate, self.discount)  # line 23
-        fitness = jnp.where(accepted, child[0], parent[0]), jnp.where(accepted, child[1], parent[1])
+        fitness = tuple(jnp.where(accepted, new, old) for new, old in zip(child, parent))
         memory = memory._replace(agents=learners, age=memory.age + 1, history=record(memory.history, fitness))
         return population, self._next_stage(memory, population.scores)
 
-    def _fitness(self, scores: Scores, counted: Array, problem: AllocationProblem) -> tuple[Array, Array]:
+    def _fitness(self, scores: Scores, counted: Array, scales: tuple[Array | float, ...]) -> Objectives:
         """Eq. 16–19, with the constraints that count in this stage."""
         violations = jnp.where(counted[:, None], scores.violations, 0)
         penalty = product(self.penalty, scores._replace(violations=violations).violation)
-        mean = 1 if problem.wcet is None else (1 << problem.cost_shift) / problem.items
-        return scores.utilization + penalty, product(scores.cost, mean) + penalty
+        return tuple(product(values, scale) + penalty for values, scale in zip(scores.objectives, scales))
 
-    def _first_of_stage(self, draws: Draws, archive: Archive) -> Array:
+    def _first_of_stage(self, draws: Draws, coding: Coding, archive: Archive) -> Array:
         """Lines 9–13: the archive, cut down by SPEA2's rule or filled up with new individuals."""
-        size = self.population_size
-        noise = uniform_genes(draws, (len(archive.members), size))
-        fresh = jnp.where(self.chaotic_start, chaotic_genes(noise), noise)
-        points = Points(archive.utilization, archive.cost, jnp.arange(self.archive_size))
-        if self.archive_size > size:
-            points = thin(points, size)
+        size, archive = self.population_size, in_order(archive)
+        noise = uniform_fractions(draws, (len(archive.members), size))
+        fresh = coding.from_fractions(jnp.where(self.chaotic_start, chaotic_fractions(noise), noise))
+        source, filled = jnp.arange(self.archive_size), jnp.isfinite(archive.objectives[0])
+        if self.archive_size > size and len(archive.objectives) == 2:
+            source = thin(Points(archive.objectives[0], archive.objectives[1], source), size).source
+        elif self.archive_size > size:
+            source = first_true(truncate(archive.objectives, filled, size)[0], size)
         # Spread out in the archive's order, each member meets a weight that suits its end of the front.
-        slot, count = jnp.arange(size), jnp.isfinite(points.cost).sum()
+        slot, count = jnp.arange(size), jnp.minimum(filled.sum(), size)
         spacing = size // jnp.maximum(count, 1)
         member = slot // spacing
         seated = (slot % spacing == spacing // 2) & (member < count)
-        members = take(archive.members, take(points.source, jnp.where(seated, member, 0)))
+        members = take(archive.members, take(source, jnp.where(seated, member, 0)))
         return jnp.where(seated[None], members, fresh)
 
     def _next_stage(self, memory: StageMemory, scores: Scores) -> StageMemory:
@@ -144,7 +166,49 @@ class MSQMODE(Evolutionary):
         return jnp.round(early).astype(jnp.int32) // constraints
 
 
-def _is_fair_trade(child: tuple[Array, Array], parent: tuple[Array, Array]) -> Array:
+def chaotic_fractions(noise: Array) -> Array:
+    """Eq. 14 with θ = 4: an orbit of the logistic map along each individual, from uniform fractions `noise`.
+
+    Noise in the last bit keeps an orbit out of float32's short cycles, and the clip keeps it off 0 and 1.
+    """
+
+    def iterate(z: Array, jitter: Array) -> tuple[Array, Array]:
+        shake = (jitter.astype(jnp.float32) / ONE - 0.5) / ONE
+        z = jnp.clip(product(4 * z, 1 - z) + shake, 1 / ONE, 1 - 1 / ONE)
+        return z, (z * ONE).astype(noise.dtype)
+
+    return jax.lax.scan(iterate, noise[-1].astype(jnp.float32) / ONE, noise)[1]
+
+
+def _archive_base(draws: Draws, archive: Archive, size: int) -> Array:
+    """The base of DE/best/1: for each individual, a member of the archive."""
+    count = jnp.maximum(jnp.isfinite(archive.objectives[0]).sum(), 1)
+    return take(archive.members, computed_once(draws.below((size,), count)))
+
+
+def _by_violation_first(child: Scores, parent: Scores, counted: Array) -> tuple[Array, Array, Array]:
+    """Whether the child beats its parent by constrained dominance (Deb et al. 2002), whether it loses, and
+    whether it is no worse by the individual's own Tchebycheff weights."""
+    size = child.violations.shape[1]
+    new, old = (
+        own._replace(violations=jnp.where(counted[:, None] | jnp.isinf(own.violations), own.violations, 0))
+        for own in (child, parent)
+    )
+    better = jnp.where(
+        new.violation == old.violation, dominates(new[0], old[0]), new.violation < old.violation
+    )
+    worse = jnp.where(
+        new.violation == old.violation, dominates(old[0], new[0]), new.violation > old.violation
+    )
+    violation = jnp.append(new.violation, old.violation)
+    least = violation <= jnp.minimum(old.violation.min(), LARGEST_FLOAT)
+    objectives = jnp.stack(list(map(jnp.append, new.objectives, old.objectives)))
+    scaled = scaled_objectives(objectives, least, least & (jnp.arange(2 * size) >= size))
+    weights = weights_of(size, len(scaled), jnp.arange(size))
+    return better, worse, tchebycheff(scaled[:, :size], weights) <= tchebycheff(scaled[:, size:], weights)
+
+
+def _is_fair_trade(child: Objectives, parent: Objectives) -> Array:
     """Whether the child's relative gain outweighs its loss. Utilization's weight falls from 1 to 0 along
     the population, so that individuals spread over the front."""
     size = len(child[0])

@@ -3,34 +3,34 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolutionary.generation import (
-    Evolutionary,
     EvolutionState,
+    Mutating,
     Population,
     random_at_first,
 )
 from jaxopt_ima.algorithms.evolutionary.survival import by_front_and_crowding, survivors, tournament
-from jaxopt_ima.algorithms.evolutionary.variation import crossover, mutate
-from jaxopt_ima.problems.allocation import AllocationProblem
 from jaxopt_ima.problems.arrays import take
+from jaxopt_ima.problems.base import Problem
+from jaxopt_ima.problems.coding import Coding
+from jaxopt_ima.problems.draws import Draws
 from jaxsweep.pytree import static, traced
 
 
-class Genetic(Evolutionary):
-    """What NSGA-II and CCMO share: binary tournaments, uniform crossover and mutation."""
+class Genetic(Mutating):
+    """What NSGA-II and CCMO share: binary tournaments, crossover and mutation."""
 
-    crossover_rate: float = traced(0.9, low=0, high=1)  # the share of children with two parents
-    mutation_rate: float = traced(0.1, low=0, high=1)  # the share of children that mutate
-    group_size: int = static(128, low=2, high=2048)  # larger populations compete in groups of this many
+    crossover_rate: float = traced(0.9, low=0, high=1)
+    crossover_index: float = traced(15.0, low=0)
+    group_size: int = static(128, low=2, high=2048)
 
-    def children_of(self, draws: Draws, problem: AllocationProblem, genes: Array, count: int) -> Array:
+    def children_of(self, draws: Draws, coding: Coding, genes: Array, count: int) -> Array:
         """`count` children of a population that is kept best first."""
         mothers, fathers = jnp.split(
             take(genes, tournament(draws, 2 * count, self.population_size)), 2, axis=1
         )
-        children = crossover(draws, mothers, fathers, self.crossover_rate)
-        return mutate(draws, problem, children, (mothers, fathers), self.mutation_rate)
+        children = coding.crossover(draws, mothers, fathers, self.crossover_rate, self.crossover_index)
+        return self.mutated(draws, coding, children, (mothers, fathers))
 
 
 class NSGA2(Genetic):
@@ -38,16 +38,20 @@ class NSGA2(Genetic):
 
     Args:
         crossover_rate: the share of children with two parents.
-        mutation_rate: the share of children that mutate.
+        crossover_index: η of simulated binary crossover, for real variables.
+        mutation_rate: the share of children that mutate. By default 0.1 of allocations, and all others.
+        mutation_index: η of polynomial mutation, for real variables.
+        reset_rate: the share of mutated real variables that are drawn anew within their bounds instead.
         group_size: a larger population competes for survival in groups of this many. Static.
     """
 
-    def breed(self, draws: Draws, state: EvolutionState, problem: AllocationProblem) -> tuple[Array, None]:
-        children = self.children_of(draws, problem, state.population.genes, self.population_size)
-        return random_at_first(draws, state, children), None
+    def breed(self, draws: Draws, state: EvolutionState, problem: Problem) -> tuple[Array, None]:
+        coding = problem.coding(self.coding)
+        children = self.children_of(draws, coding, state.population.genes, self.population_size)
+        return random_at_first(draws, state, coding, children), None
 
     def select(
-        self, draws: Draws, state: EvolutionState, children: Population, problem: AllocationProblem
+        self, draws: Draws, state: EvolutionState, children: Population, problem: Problem
     ) -> tuple[Population, None]:
         # Children come first, so that one with its parent's scores replaces it and the search can drift.
         everyone = children.joined(state.population)

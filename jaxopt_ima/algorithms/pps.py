@@ -5,12 +5,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.evolutionary.decomposition import Decomposition
 from jaxopt_ima.algorithms.evolutionary.generation import EvolutionState, Population
 from jaxopt_ima.algorithms.evolutionary.settling import has_settled, new_history, record
-from jaxopt_ima.problems.allocation import AllocationProblem
+from jaxopt_ima.algorithms.evolutionary.weights import tchebycheff
 from jaxopt_ima.problems.arrays import product
+from jaxopt_ima.problems.base import Problem
+from jaxopt_ima.problems.draws import Draws
 from jaxsweep.pytree import static, traced
 
 
@@ -43,25 +44,26 @@ class PPS(Decomposition):
     window: int = static(20, low=1, high=10_000)
 
     def scalarized(self, objectives: Array, weights: Array) -> Array:
-        return jnp.maximum(objectives[0] * weights[0], objectives[1] * weights[1])
+        return tchebycheff(objectives, weights)
 
-    def initial_memory(
-        self, draws: Draws, problem: AllocationProblem, population: Population
-    ) -> ToleranceMemory:
-        return ToleranceMemory(jnp.float32(jnp.inf), jnp.float32(0), new_history(self.window))
+    def initial_memory(self, draws: Draws, problem: Problem, population: Population) -> ToleranceMemory:
+        return ToleranceMemory(
+            jnp.float32(jnp.inf), jnp.float32(0), new_history(self.window, problem.num_objectives)
+        )
 
     def select(
-        self, draws: Draws, state: EvolutionState, children: Population, problem: AllocationProblem
+        self, draws: Draws, state: EvolutionState, children: Population, problem: Problem
     ) -> tuple[Population, ToleranceMemory]:
         memory, done = state.memory, state.generation + 1
-        population = self.replaced(draws, state, children, memory.tolerance)
+        population = self.replaced(draws, state, children, problem, memory.tolerance)
         scores = population.scores
-        history = record(memory.history, (scores.utilization, scores.cost))
+        history = record(memory.history, scores.objectives)
         pushing = jnp.isinf(memory.tolerance)
         switch = has_settled(history, done, self.switch_threshold) | (
             done >= self.longest_push * self.generations
         )
-        first = jnp.where(pushing, scores.violation.max(), memory.first_tolerance)
+        worst = jnp.where(jnp.isfinite(scores.violation), scores.violation, 0).max()
+        first = jnp.where(pushing, worst, memory.first_tolerance)
 
         left = 1 - done / product(self.pull_end, self.generations)
         few_feasible = (scores.violation == 0).sum() < self.feasible_share * self.population_size

@@ -13,12 +13,15 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxopt_ima.problems import fitness
-from jaxopt_ima.problems.base import Problem
-from jaxopt_ima.problems.fitness import LARGEST_TOTAL, Scores
+from jaxopt_ima.problems.base import Problem, Scores
+from jaxopt_ima.problems.bin_coding import BinCoding, CategoricalCoding
+from jaxopt_ima.problems.coding import Coding
+from jaxopt_ima.problems.fitness import LARGEST_TOTAL
 from jaxopt_ima.problems.periodic import DemandTest, demand_test
 from jaxopt_ima.spec.level import Level, Resource, partition_level, task_level
 from jaxsweep.pytree import PyTree
@@ -78,9 +81,45 @@ class AllocationProblem(Problem):
             return self.periodic.wcet
         return None if self.deadlines is None else self.time.demand[..., 0]
 
-    def score(self, allocations: Array) -> Scores:
+    @property
+    def num_variables(self) -> int:
+        return self.items
+
+    @property
+    def num_objectives(self) -> int:
+        return 2
+
+    @property
+    def num_constraints(self) -> int:
+        return fitness.constraint_count(self)
+
+    @property
+    def objective_units(self) -> tuple[Array | float, ...]:
+        return 1.0, self.cost_unit
+
+    @property
+    def penalty_scale(self) -> tuple[Array | float, ...]:
+        """Eq. 6 is a mean over the tasks."""
+        return 1.0, 1.0 if self.wcet is None else (1 << self.cost_shift) / self.items
+
+    def score(self, columns: Array) -> Scores:
         """The scores of allocations (items, P) in kernel order."""
-        return fitness.evaluate(self, allocations)
+        return fitness.evaluate(self, columns)
+
+    def measure(self, columns: Array) -> tuple[Array, Array]:
+        (utilization, cost), violations = self.score(columns)
+        return jnp.stack([utilization, cost * self.cost_unit]), violations
+
+    def coding(self, name: str) -> Coding:
+        return {"real": BinCoding, "categorical": CategoricalCoding}[name](self)
+
+    def to_columns(self, rows: Array) -> tuple[Array, Array]:
+        given = rows.T[self.order]
+        columns = jnp.clip(given.astype(jnp.int32), 0, self.bins - 1)
+        return columns, (columns == given).all(0)
+
+    def to_rows(self, columns: Array) -> Array:
+        return columns[self.position].T.astype(jnp.int32)
 
 
 def task_problem(system: System) -> AllocationProblem:

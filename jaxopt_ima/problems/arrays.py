@@ -1,7 +1,6 @@
 """Array operations for kernels whose last axis is the population, and whose results must not depend on
 how runs are batched."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -12,6 +11,7 @@ from jax.typing import ArrayLike
 
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _LONGEST_COUNTED = 512
+BLOCK = 32  # XLA's CPU backend unrolls a reduction up to this long inside the loop over the population
 
 
 def product(first: ArrayLike, second: ArrayLike) -> Array:
@@ -61,14 +61,30 @@ def look_up(values: Array, index: Array, axis: int) -> Array:
     return jnp.take_along_axis(values, index, axis, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def in_blocks(values: Array, fill: ArrayLike | None = None) -> Array:
+    """(n,) values as (blocks, length, 1), to compare with others (1, 1, m) and reduce over axis 1, then 0.
+
+    The pairs are then never written to memory. The padding is `fill`, or else repeats the last value.
+    """
+    blocks = -(-len(values) // BLOCK)
+    padding = jnp.full(-len(values) % blocks, values[-1] if fill is None else fill, values.dtype)
+    return jnp.concatenate([values, padding]).reshape(blocks, -1, 1)
+
+
+def first_true(flags: Array, size: int) -> Array:
+    """The indices of the first `size` true flags (n,), followed by zeros if there are fewer."""
+    places = jnp.where(flags, jnp.cumsum(flags, dtype=jnp.int32) - 1, size)
+    return jnp.zeros(size, jnp.int32).at[places].set(jnp.arange(len(flags), dtype=jnp.int32), mode="drop")
+
+
 def order_by(keys: Sequence[Array]) -> Array:
     """The stable order of (n,) keys, the first deciding. On short arrays, counting beats XLA's sort."""
     index = jnp.arange(len(keys[0]))
     if len(index) > _LONGEST_COUNTED:
         return jax.lax.sort((*keys, index), num_keys=len(keys))[-1]
-    before = functools.reduce(
-        lambda later, key: jnp.where(key[:, None] == key[None], later, key[:, None] < key[None]),
-        reversed(keys),
-        index[:, None] < index[None],
-    )
-    return index.at[before.sum(0)].set(index, mode="promise_in_bounds", unique_indices=True)
+    before = in_blocks(index) < index[None, None]
+    for key in reversed(keys):
+        other, own = in_blocks(key), key[None, None]
+        before = (other < own) | ((other == own) & before)
+    place = (before & in_blocks(index >= 0, False)).sum(1).sum(0)
+    return index.at[place].set(index, mode="promise_in_bounds", unique_indices=True)

@@ -1,4 +1,4 @@
-"""Scores of a user's own candidates, in the order and units of the user's file."""
+"""Scores of a user's own candidates, in the user's order and units."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_ima.problems.allocation import AllocationProblem
+from jaxopt_ima.problems.base import Problem
 from jaxsweep.errors import InputError
 
 
@@ -19,35 +19,44 @@ class Fitness(NamedTuple):
 
     @property
     def feasible(self) -> Array:
-        """(...) whether every constraint is met."""
-        return (self.constraints <= 0).all(-1)
+        """(...) whether every constraint is met, and every objective is finite."""
+        return (self.constraints <= 0).all(-1) & jnp.isfinite(self.objectives).all(-1)
 
 
 @jax.jit
-def evaluate(problem: AllocationProblem, candidates: ArrayLike) -> Fitness:
+def evaluate(problem: Problem, candidates: ArrayLike) -> Fitness:
     """Score candidates as the search kernels do.
 
     Args:
         problem: new numbers compile nothing; new shapes do.
-        candidates: (..., items) in rows, as a front gives them: each item's bin, both by the file's order.
-            A row that names no bin of the problem gets NaN scores, and is not feasible.
+        candidates: (..., D) in rows, as a front gives them. For an allocation that is each item's bin, both
+            by the file's order. A row outside the bounds, or not whole where it must be, gets NaN scores.
 
     Returns:
-        `objectives` (..., 2) in the file's units, and `constraints` (..., K), by how much each is broken:
-        memory, time, deadlines if there are any, and placement rules if there are any.
+        `objectives` (..., M), `constraints` (..., K) and `feasible` (...). An allocation's constraints say by
+        how much it breaks each of: memory, time, deadlines if any, and placement rules if any.
 
     >>> import jaxopt_ima as ima
     >>> fitness = ima.evaluate(ima.partition_problem(ima.example()), [[0, 0, 0, 0, 0, 0, 0]])
     >>> float(fitness.objectives[0, 1]), bool(fitness.feasible[0])  # no delay, but the node is overloaded
     (0.0, False)
     """
-    rows = jnp.asarray(candidates)
-    if rows.shape[-1:] != (problem.items,):
-        raise InputError(f"candidates must be rows of {problem.items} variables, not of shape {rows.shape}")
-    columns = rows.reshape(-1, problem.items).T[problem.order]
-    bins = jnp.clip(columns.astype(jnp.int32), 0, problem.bins - 1)
-    scores, known = problem.score(bins), (bins == columns).all(0, keepdims=True)
-    found = jnp.stack([scores.utilization, scores.cost * problem.cost_unit]), scores.violations
-    return Fitness(
-        *(jnp.where(known, each, jnp.nan).T.reshape(*rows.shape[:-1], len(each)) for each in found)
-    )
+    rows = as_rows(problem, candidates, "candidates")
+    columns, known = problem.to_columns(rows.reshape(-1, problem.num_variables))
+    found = (jnp.where(known[None], each, jnp.nan) for each in problem.measure(columns))
+    return Fitness(*(each.T.reshape(*rows.shape[:-1], len(each)) for each in found))
+
+
+def as_rows(problem: Problem, candidates: ArrayLike, name: str) -> Array:
+    """The argument called `name` as an array (..., D)."""
+    rows, count = jnp.asarray(candidates), checked(problem).num_variables
+    if rows.shape[-1:] != (count,):
+        raise InputError(f"{name} must be rows of {count} variables, not of shape {rows.shape}")
+    return rows
+
+
+def checked(problem: Problem) -> Problem:
+    """`problem`, if it is one."""
+    if not isinstance(problem, Problem):
+        raise InputError(f"expected a Problem, such as a FunctionProblem, not {type(problem).__name__}")
+    return problem

@@ -8,40 +8,29 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_ima.problems.arrays import look_up
+from jaxopt_ima.problems.arrays import BLOCK, look_up
+from jaxopt_ima.problems.base import Scores
 from jaxopt_ima.problems.periodic import DemandTest
 
 if TYPE_CHECKING:
     from jaxopt_ima.problems.allocation import AllocationProblem, Load
 
 LARGEST_TOTAL = 2**30  # of a sum, so that two of them still fit int32
-_BLOCK = 32  # XLA's CPU backend unrolls a sum up to this long inside the loop over the population
-
-
-class Scores(NamedTuple):
-    """float32, for each of P allocations, in the problem's reduced units."""
-
-    utilization: Array  # (P,) Eq. 5 or 11
-    cost: (
-        Array  # (P,) the sum in Eq. 6, or Eq. 12; `AllocationProblem.cost_unit` turns it into the file's unit
-    )
-    violations: Array  # (constraints, P) Eq. 16–17's terms: memory, time, deadlines if any, placement if any
-
-    @property
-    def violation(self) -> Array:
-        """(P,) zero exactly where the allocation is feasible."""
-        return functools.reduce(operator.add, jnp.unstack(self.violations, axis=-2))
 
 
 def evaluate(problem: AllocationProblem, allocations: Array) -> Scores:
-    """Score allocations (items, P). Time and memory are linear in P."""
+    """Score allocations (items, P). Time and memory are linear in P.
+
+    The objectives are utilization (Eq. 5 or 11), and the sum in Eq. 6 or Eq. 12 in units of `cost_unit`. The
+    violations are Eq. 16–17's terms: memory, time, deadlines if any, and placement if any.
+    """
     violations = []
     if problem.deadlines is not None:
         finish, time = _running_loads(allocations, problem.time.demand[:, 0], problem.bins)  # Eq. 1
@@ -63,20 +52,20 @@ def evaluate(problem: AllocationProblem, allocations: Array) -> Scores:
     used = _weighted(problem.time, time) + _weighted(problem.memory, memory)
     # Eq. 5, 11. These floats order as their bits do, and XLA finds the largest integer sooner.
     utilization = (used / problem.divisor[:, None]).view(jnp.int32).max(0).view(jnp.float32)
-    return Scores(utilization, cost.astype(jnp.float32), jnp.stack(violations).astype(jnp.float32))
+    return Scores((utilization, cost.astype(jnp.float32)), jnp.stack(violations).astype(jnp.float32))
 
 
 def constraint_count(problem: AllocationProblem) -> int:
     """The number of rows in `Scores.violations`."""
     rules = problem.leader, problem.allowed, problem.max_moves
-    has_placement = len(problem.separate) > 0 or any(rule is not None for rule in rules)
+    has_placement = problem.separate.size > 0 or any(rule is not None for rule in rules)
     return 2 + (problem.wcet is not None) + has_placement
 
 
 def _loads(allocations: Array, demand: Array, bins: int) -> Array:
     """(bins, P) sums of `demand`, which is (items, 1) or (items, bins)."""
     items, size = allocations.shape
-    if max(items, bins) <= _BLOCK:
+    if max(items, bins) <= BLOCK:
         inside = allocations[:, None] == jnp.arange(bins)[None, :, None]
         return jnp.where(inside, demand[:, :, None], 0).sum(0)
     own = look_up(demand, allocations, axis=1) if demand.shape[1] > 1 else demand
@@ -88,7 +77,7 @@ def _loads(allocations: Array, demand: Array, bins: int) -> Array:
 def _running_loads(allocations: Array, demand: Array, bins: int) -> tuple[Array, Array]:
     """The load of each item's bin once that item is in, (items, P), and the final loads, (bins, P)."""
     items, size = allocations.shape
-    blocks = -(-items // _BLOCK)
+    blocks = -(-items // BLOCK)
     length = -(-items // blocks)
     up_to = np.tri(length, dtype=bool).T[None, :, :, None]
     padding = (0, blocks * length - items)

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.problems.arrays import product
+from jaxopt_ima.problems.draws import Draws
 
 CHILD_DOMINATES, PARENT_DOMINATES, NEITHER = range(3)  # the states
 LOWER, RAISE, KEEP = range(3)  # the actions: F ∓ 0.1 with CR + 0.1, or no change

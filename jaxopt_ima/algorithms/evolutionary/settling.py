@@ -4,15 +4,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxopt_ima.problems.base import Objectives
+
 _LEAST_SCALE = 1e-6  # Δ
 
 
-def new_history(window: int) -> Array:
-    """(window + 1, 4): the ideal and nadir points of the last generations, newest last."""
-    return jnp.zeros((window + 1, 4), jnp.float32)
+def new_history(window: int, objectives: int) -> Array:
+    """(window + 1, 2 × M): the ideal and nadir points of the last generations, newest last."""
+    return jnp.zeros((window + 1, 2 * objectives), jnp.float32)
 
 
-def record(history: Array, objectives: tuple[Array, Array]) -> Array:
+def record(history: Array, objectives: Objectives) -> Array:
     both = jnp.stack(objectives)
     return jnp.concatenate([history[1:], jnp.concatenate([both.min(1), both.max(1)])[None]])
 

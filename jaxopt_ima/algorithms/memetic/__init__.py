@@ -13,14 +13,15 @@ from jax import Array
 
 from jaxopt_ima.algorithms.archive import Archive, empty_archive, offer, to_front
 from jaxopt_ima.algorithms.base import Algorithm, Front
-from jaxopt_ima.algorithms.draws import Draws, new_seed
 from jaxopt_ima.algorithms.memetic import rounds
 from jaxopt_ima.algorithms.memetic.annealing import MOVES, Controls, anneal
 from jaxopt_ima.algorithms.memetic.landscape import build_landscape
 from jaxopt_ima.algorithms.memetic.lanes import LaneState, init_lanes
 from jaxopt_ima.problems.allocation import AllocationProblem
 from jaxopt_ima.problems.arrays import product
-from jaxopt_ima.problems.fitness import Scores, evaluate
+from jaxopt_ima.problems.base import Scores
+from jaxopt_ima.problems.draws import Draws, new_seed
+from jaxsweep.errors import InputError
 from jaxsweep.pytree import traced
 
 _SHORT_SHARE, _LONG_SHARE = 0.06, 0.6  # of the generations that are left, at most, for a round
@@ -68,6 +69,8 @@ class Memetic(Algorithm):
     trades: float = traced(0.3, low=0, high=1)
 
     def init(self, key: Array, problem: AllocationProblem) -> MemeticState:
+        if not isinstance(problem, AllocationProblem):
+            raise InputError(f"Memetic takes only plain allocations, not a {type(problem).__name__}")
         # The first round fills in the lanes; building them here too would compile that twice.
         starts = jnp.zeros((self.population_size, problem.items), jnp.int32)
         with jax.enable_x64(False):
@@ -77,6 +80,9 @@ class Memetic(Algorithm):
         leader = jnp.zeros(problem.items, jnp.int32) if len(problem.delays) else problem.leader
         schedule = rounds.RoundSchedule(*[lanes.moves_weight] * 4)
         return MemeticState(new_seed(key), jnp.int32(0), one, one, leader, schedule, lanes, archive)
+
+    def start_from(self, state: MemeticState, problem: AllocationProblem, columns: Array) -> MemeticState:
+        return state._replace(archive=offer(state.archive, columns, problem.score(columns)))
 
     def step(self, state: MemeticState, problem: AllocationProblem) -> MemeticState:
         narrow = jax.tree.map(lambda number: jnp.asarray(number).astype(jnp.float32), self)
@@ -100,7 +106,7 @@ class Memetic(Algorithm):
         adaptation_rate = schedule.adaptation_factor * self.haste
         controls = Controls(target, cost_weight, temperature, progress, adaptation_rate)
         lanes, found = anneal(draws, space, state.lanes, state.archive, controls)
-        archive = offer(state.archive, found.T, evaluate(problem, found.T))
+        archive = offer(state.archive, found.T, problem.score(found.T))
         return state._replace(done=state.done + 1, phase=phase, lanes=lanes, archive=archive)
 
     def front(self, state: MemeticState, problem: AllocationProblem) -> Front:
@@ -109,8 +115,8 @@ class Memetic(Algorithm):
 
     def adopt(self, state: MemeticState, migrants: Archive) -> MemeticState:
         """Take in what a run on another island has found."""
-        violation = jnp.where(jnp.isfinite(migrants.cost), migrants.violation, jnp.inf)
-        scores = Scores(migrants.utilization, migrants.cost, violation[None])
+        violation = jnp.where(jnp.isfinite(migrants.objectives[0]), migrants.violation, jnp.inf)
+        scores = Scores(migrants.objectives, violation[None])
         return state._replace(archive=offer(state.archive, migrants.members, scores))
 
     def _new_round(self, state: MemeticState, problem: AllocationProblem, draws: Draws) -> MemeticState:
@@ -122,7 +128,9 @@ class Memetic(Algorithm):
         if len(problem.delays):
             coarse, index = (draws.uniform(()) < self.clustered) & ~first, jnp.arange(problem.items)
             template = member[shape[0] - 1 - draws.below((), shape[0] // 2)]  # from the cheaper half
-            clusters = rounds.coarsen(draws, problem, archive.members[:, template], archive.cost[template])
+            clusters = rounds.coarsen(
+                draws, problem, archive.members[:, template], archive.objectives[1][template]
+            )
             leader = jnp.where(coarse, clusters, index if leader is None else leader)
             member, units = jnp.where(coarse, template, member), (leader == index).sum(dtype=jnp.float32)
             short |= coarse

@@ -13,11 +13,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_ima.algorithms.archive import Archive
-from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.memetic.landscape import Landscape
 from jaxopt_ima.algorithms.memetic.lanes import LaneState, excess_moves, per_bin, unpack, violation
 from jaxopt_ima.algorithms.memetic.moves import move
 from jaxopt_ima.algorithms.memetic.rows import as_float, as_int, at, max_int, pack
+from jaxopt_ima.problems.draws import Draws
 
 MOVES = 128  # that each lane tries in a generation
 _ADAPT_EVERY = 4  # moves between updates of the weights, which cost about as much as a move
@@ -66,7 +66,7 @@ def anneal(
     width = len(space.leader)
     noise = _gumbel(draws, (width + _NOISE_OFFSETS,))
     feasible = archive.violation == 0
-    front = [jnp.where(feasible, values, jnp.inf)[None] for values in (archive.utilization, archive.cost)]
+    front = [jnp.where(feasible, values, jnp.inf)[None] for values in archive.objectives]
 
     def noise_slice(offset: Array) -> Array:
         return jax.lax.dynamic_slice(noise, (offset,), (width,), allow_negative_indices=False)

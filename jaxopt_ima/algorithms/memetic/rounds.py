@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ima.algorithms.archive import Archive
-from jaxopt_ima.algorithms.draws import Draws
 from jaxopt_ima.algorithms.memetic.landscape import Landscape
 from jaxopt_ima.problems.allocation import AllocationProblem
 from jaxopt_ima.problems.arrays import product
+from jaxopt_ima.problems.draws import Draws
 
 _LOW_END, _HIGH_END = 0.15, 0.1  # the shares of the lanes that extend the front's two ends
 _NO_LIMIT = 1.1  # a target that no feasible allocation reaches
@@ -40,7 +40,7 @@ def initial_targets(space: Landscape, quantile: Array) -> Array:
 
 def draw_targets(draws: Draws, archive: Archive, quantile: Array) -> tuple[Array, Array]:
     """Utilizations between the archive's points, more of them in its wide gaps, and a member near each."""
-    used, cost = archive.utilization, archive.cost
+    used, cost = archive.objectives
     count = jnp.isfinite(cost).sum()
     inside = jnp.arange(1, len(cost)) < count
     gaps = jnp.minimum(used[1:] / (used[:-1] + 1e-30), (cost[:-1] + 1) / (cost[1:] + 1)) - 1
@@ -62,7 +62,7 @@ def current_targets(schedule: RoundSchedule, archive: Archive) -> tuple[Array, A
     """
     size = len(schedule.target)
     at_low_end = (jnp.arange(size)[:, None] < max(round(_LOW_END * size), 1)) & (archive.violation == 0)
-    below_front = archive.utilization[0] * (1 - product(_LOW_END_STEP, schedule.temperature_factor))
+    below_front = archive.objectives[0][0] * (1 - product(_LOW_END_STEP, schedule.temperature_factor))
     cost_weight = jnp.where(at_low_end, _LOW_END_COST_WEIGHT, 1.0)
     return jnp.where(at_low_end, below_front, schedule.target), cost_weight
 

@@ -12,11 +12,13 @@ from scipy import stats
 
 import jaxopt_ima as ima
 from jaxopt_ima.algorithms.archive import empty_archive, offer
-from jaxopt_ima.algorithms.draws import Draws
-from jaxopt_ima.algorithms.evolutionary import agents, generation, genes, settling, survival, variation
+from jaxopt_ima.algorithms.evolutionary import agents, generation, settling, survival
+from jaxopt_ima.algorithms.msq_mode import chaotic_fractions
 from jaxopt_ima.problems.allocation import from_level
 from jaxopt_ima.problems.arrays import order_by
-from jaxopt_ima.problems.fitness import Scores
+from jaxopt_ima.problems.base import Scores
+from jaxopt_ima.problems.coding import Mutation, uniform_fractions
+from jaxopt_ima.problems.draws import Draws
 from jaxopt_ima.spec.checker import evaluate
 from jaxopt_ima.spec.level import task_level
 
@@ -41,11 +43,11 @@ def test_draws_are_uniform_and_unrelated():
 
 def offered(archive, points, violations):
     points = np.array(points, np.float32).T
-    return offer(archive, points.astype(np.int32), Scores(*points, np.array([violations], np.float32)))
+    return offer(archive, points.astype(np.int32), Scores(tuple(points), np.array([violations], np.float32)))
 
 
 def held(archive):
-    points = np.column_stack([archive.utilization, archive.cost])
+    points = np.column_stack(archive.objectives)
     filled = np.isfinite(points[:, 0])
     np.testing.assert_array_equal(archive.members.T[filled], points[filled])
     return points[filled].tolist()
@@ -133,17 +135,19 @@ def test_both_ways_to_order_equal_lexsort(count):
 def test_a_population_scored_in_pieces_scores_the_same(monkeypatch):
     problem = ima.partition_problem(ima.example())
     population = jnp.array(np.random.default_rng(0).integers(0, 2**16, (7, 50)), jnp.uint16)
-    whole = jax.jit(lambda: generation.scores_of(problem, population))()
+    whole = jax.jit(lambda: generation.scores_of(problem, problem.coding("real"), population))()
     monkeypatch.setattr(generation, "GENES_AT_ONCE", 7 * 20)
     jax.tree.map(
-        np.testing.assert_array_equal, jax.jit(lambda: generation.scores_of(problem, population))(), whole
+        np.testing.assert_array_equal,
+        jax.jit(lambda: generation.scores_of(problem, problem.coding("real"), population))(),
+        whole,
     )
 
 
 def test_chaotic_genes_follow_the_logistic_map_and_never_stick():
     noise = np.random.default_rng(0).integers(0, 2**16, (2000, 50)).astype(np.uint16)
     noise[-1, :4] = [0, 2**14, 2**15, 3 * 2**14]  # these would end on 0 or on the fixed point 3/4
-    z = np.array(jax.jit(genes.chaotic_genes)(noise)) / 2**16
+    z = np.array(jax.jit(chaotic_fractions)(noise)) / 2**16
     np.testing.assert_allclose(z[1:], 4 * z[:-1] * (1 - z[:-1]), atol=1e-4)
     assert min(len(set(orbit)) for orbit in z.T) > 1500
     shares = np.bincount((z * 7).astype(int).ravel()) / z.size
@@ -152,7 +156,7 @@ def test_chaotic_genes_follow_the_logistic_map_and_never_stick():
 
 def test_donors_are_distinct_and_uniform():
     own = np.arange(6000, dtype=np.int32) % 5
-    donors = drawn(lambda draws: variation.distinct_others(draws, own, 5))
+    donors = drawn(lambda draws: generation.distinct_others(draws, own, 5))
     rows, counts = np.unique(np.vstack([own, donors]).T, axis=0, return_counts=True)
     assert all(len(set(row)) == 4 and max(row) < 5 for row in rows)
     assert len(rows) == 120
@@ -163,7 +167,8 @@ def test_differential_is_rand_1_bin():
     draw = np.random.default_rng(0)
     parents, donors = draw.integers(0, 2**16, (20, 600)), draw.integers(0, 600, (3, 600))
     rates = np.repeat([0, 0.3, 1], 200).astype(np.float32)
-    children = drawn(variation.differential, parents.astype(np.uint16), donors, 0.75, rates)
+    genes, coding = parents.astype(np.uint16), ima.task_problem(ima.example()).coding("real")
+    children = drawn(coding.differential, genes, [genes[:, index] for index in donors], 0.75, rates)
     mutants = np.floor(parents[:, donors[0]] + 0.75 * (parents[:, donors[1]] - parents[:, donors[2]])) % 2**16
     assert ((children == mutants) | (children == parents)).all()
     crossed = (children == mutants).mean(0).reshape(3, 200).mean(1)
@@ -173,7 +178,7 @@ def test_differential_is_rand_1_bin():
 def test_a_child_that_repeats_its_parent_mutates_by_a_move_or_a_swap():
     problem = ima.task_problem(ima.example())
     parents = np.random.default_rng(0).integers(0, 2**16, (18, 500)).astype(np.uint16)
-    children = drawn(variation.mutate, problem, parents, [parents], 0.0)
+    children = drawn(problem.coding("real").mutate, parents, [parents], Mutation(0.0, 20, 0))
     before, after = parents.astype(int) * 7 >> 16, children.astype(int) * 7 >> 16
     changed = (before != after).sum(0)
     assert set(changed) == {1, 2}
@@ -188,9 +193,10 @@ def test_the_coding_keeps_to_allowed_together_and_the_limit_on_moves():
     level = task_level(ima.System.model_validate(document))
     level = dataclasses.replace(level, origin=(0, 1, 2, 3, 3, -1, 0, 1, 2), max_moves=4)
     problem = from_level(level)
+    coding = problem.coding("real")
 
     def sample(draws):
-        return genes.decode(problem, genes.limit_moves(draws, problem, genes.uniform_genes(draws, (9, 300))))
+        return coding.decode(coding.repair(draws, uniform_fractions(draws, (9, 300))))
 
     allocations = drawn(sample)[problem.position].T
     assert all(evaluate(level, row).feasible for row in allocations)
@@ -230,7 +236,7 @@ def test_agents_are_epsilon_greedy_and_keep_their_rates_in_bounds():
     ("nadir", "recorded", "settled"), [(999.5, 3, True), (998, 3, False), (1000, 2, False)]
 )
 def test_the_switch_compares_with_the_start_of_the_window(nadir, recorded, settled):
-    history = settling.new_history(2)
+    history = settling.new_history(2, 2)
     for worst in (5000, 1000, 3000, nadir):
         history = settling.record(history, (jnp.array([0.0, 1.0]), jnp.array([2.0, worst])))
     assert settling.has_settled(history, recorded, 1e-3) == settled

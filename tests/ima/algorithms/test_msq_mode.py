@@ -69,7 +69,7 @@ def test_a_stage_ends_early_once_the_population_has_settled(states):
 def test_a_stage_starts_from_the_archive_and_new_individuals(states):
     before, after = states()[59:61]
     old, new = ({tuple(row) for row in state.population.genes.T} for state in (before, after))
-    members = {tuple(row) for row in before.archive.members.T[np.isfinite(before.archive.cost)]}
+    members = {tuple(row) for row in before.archive.members.T[np.isfinite(before.archive.objectives[0])]}
     assert members <= new
     assert len(new) == 100
     assert old & new <= members

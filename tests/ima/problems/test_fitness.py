@@ -24,7 +24,7 @@ def both(level, allocations=None, count=300):
     scores = evaluate(problem, allocations[:, problem.order].T)
     assert len(scores.violations) == evaluation.constraint_count(problem)
     judged = [checker.evaluate(level, row) for row in allocations]
-    objectives = np.column_stack([scores.utilization, scores.cost * problem.cost_unit])
+    objectives = np.column_stack([scores.objectives[0], scores.objectives[1] * problem.cost_unit])
     np.testing.assert_allclose(objectives, [each.objectives for each in judged], rtol=2e-6)
     return np.array(scores.violations), judged
 
