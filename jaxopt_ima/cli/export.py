@@ -22,6 +22,11 @@ def command(
     time_unit: Annotated[
         str | None, typer.Option(help="s, ms, us or ns, for a system that names none.")
     ] = None,
+    aperiodic: Annotated[
+        bool,
+        typer.Option("--aperiodic", help="Tasks that can't be periodic processes run as aperiodic ones."),
+    ] = False,
+    windows: options.WindowsOption = None,
     column: options.ColumnOption = None,
     pick: options.PickOption = None,
     out: Annotated[
@@ -33,6 +38,8 @@ def command(
     """Write a node's ARINC 653 XML, or another kernel's format, from a feasible allocation."""
     from jaxopt_ima.reports.design import DESIGN, digest
     from jaxopt_ima.reports.export import configuration, file_names
+    from jaxopt_ima.reports.processes import processes
+    from jaxopt_ima.reports.summary import shown
     from jaxopt_ima.solving.choice import parse_picks
     from jaxopt_ima.solving.saved import check, read_allocation
     from jaxopt_ima.spec.system import as_name
@@ -47,22 +54,28 @@ def command(
                 f"--time-unit {time_unit}: {file} says that its times are in {system.units.time}"
             )
         system = system.model_copy(update={"units": system.units.model_copy(update={"time": time_unit})})
-    design = check(system, read_allocation(system, allocation, parse_picks(pick or ()))[0])
+    design = check(system, read_allocation(system, allocation, parse_picks(pick or ()))[0], windows=windows)
     if not design.feasible:
         print(f"Not feasible, so not exported:\n{options.broken_rules(design, 20)}", file=sys.stderr)
         raise typer.Exit(1)
-    nodes = [as_name(node)] if node else [name for name, windows in design.windows.items() if windows]
-    texts = {name: configuration(design, name, template) for name in nodes}
+    nodes = [as_name(node)] if node else [name for name, table in design.windows.items() if table]
+    texts = {name: configuration(design, name, template, aperiodic=aperiodic) for name in nodes}
     folder = out is not None and (out.is_dir() or not out.suffix)
     if len(nodes) > 1 and not folder:
         raise InputError(f"pass --node with one of {', '.join(nodes)}, or --out with a folder for them all")
     if system.partitions[0].memory and not system.units.memory:
         print(f"{file}: units.memory is not set, so memory is taken to be in bytes", file=sys.stderr)
+    rows = (row for name in nodes for row in processes(design, name, aperiodic))
+    if timed := [row["task"] for row in rows if row.get("period") and row["process"] == "aperiodic"]:
+        print(
+            f"Create these as aperiodic processes, which a timer releases: {shown(timed, 40)}",
+            file=sys.stderr,
+        )
     if out is None:
         sys.stdout.write(texts[nodes[0]])
         return
     names = file_names([row.name for row in system.nodes], template)
-    inputs = [file, allocation, Path(template)]
+    inputs = [file, allocation, windows, Path(template)]
     if not folder:
         write_file(out, texts[nodes[0]], force=force, inputs=inputs)
     else:

@@ -19,7 +19,10 @@ OptionalSystemArgument = Annotated[
     Path | None, typer.Argument(metavar="[FILE]", help=f"The system: {FORMATS}. By default the paper's.")
 ]
 AllocationArgument = Annotated[
-    Path, typer.Argument(metavar="ALLOCATION", help="An allocation file, or the solution.json of `solve`.")
+    Path,
+    typer.Argument(
+        metavar="ALLOCATION", help="An allocation file, the solution.json of `solve`, or a windows.csv."
+    ),
 ]
 ColumnOption = Annotated[
     list[str] | None,
@@ -36,6 +39,10 @@ PickOption = Annotated[
         help="The point to take from the fronts, or from that of tasks= or partitions= alone: its number, "
         "balanced (the default), utilization or cost.",
     ),
+]
+WindowsOption = Annotated[
+    Path | None,
+    typer.Option(metavar="TABLE", help="Your own windows: the columns node, partition, start and duration."),
 ]
 FromOption = Annotated[
     Path | None, typer.Option("--from", metavar="ALLOCATION", help="An existing design, to count moves from.")

@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from jaxopt_ima.formats.gathering import read_table
 from jaxopt_ima.formats.reading import MAX_SHOWN, WORDING, refusal
 from jaxopt_ima.spec.design import Allocation
-from jaxopt_ima.spec.level import LEVELS
+from jaxopt_ima.spec.level import LEVELS, kinds_of
 from jaxopt_ima.spec.system import Amount, Name, Positive, Record, System, as_name
 from jaxopt_ima.spec.windows import MAX_WINDOWS
 from jaxsweep.errors import InputError, suggest
@@ -77,6 +79,34 @@ def validated(
     if gone:
         log.warning("%s: no longer in the system: %s", source, ", ".join(dict.fromkeys(gone)))
     return allocation
+
+
+def read_windows(system: System, path: Path, allocation: Mapping[str, Any]) -> Allocation:
+    """`allocation`, with the table at `path` in place of its own windows.
+
+    What it leaves unplaced follows where that is certain: a partition lies on the node of its windows, and a
+    task in the only partition that may hold it.
+    """
+    if not system.nodes:
+        raise InputError(f"{path}: the system has no nodes, so it has no windows")
+    single = len(system.nodes) == 1
+    texts, optional = ("partition", "node")[: 2 - single], ("period_start", "node")[: 1 + single]
+    windows: dict[str, list[Any]] = {node.name: [] for node in system.nodes}
+    hosts = {}
+    for row in read_table(path, texts, ("start", "duration"), optional, system.units.time):
+        node = as_name(row.pop("node", system.nodes[0].name))
+        windows.setdefault(node, []).append({key: value for key, value in row.items() if value != ""})
+        hosts[as_name(row["partition"])] = node
+    given = validated(system, {"windows": windows}, str(path))["windows"]
+    choices = {
+        task.name: task.allowed or [row.name for row in system.partitions[:2]] for task in system.tasks
+    }
+    certain = {
+        "tasks": {task: only[0] for task, only in choices.items() if len(only) == 1},
+        "partitions": hosts,
+    }
+    places = {kind: certain[kind] | allocation.get(kind, {}) for kind in kinds_of(system)}
+    return {**places, "windows": given}
 
 
 def _times(

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Mapping
-from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ from jaxopt_ima.spec.design import FORMAT_VERSION, Design, Row
 from jaxopt_ima.spec.level import LEVELS
 from jaxsweep.files import StrPath, to_json, write_csv, write_json
 from jaxsweep.results import ResultFolder, ResultKind
+from jaxsweep.version import __version__
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -115,6 +115,8 @@ def _write_page(path: Path, design: Design, solution: Solution | None) -> None:
     drawn = solution and any(level.front for level in levels) and figure_uri(fronts_figure(solution, chosen))
     context = {"design": design, "summary": summary, "levels": levels, "chosen": chosen, "fronts": drawn}
     context |= {"tightest": design.tightest(TIGHTEST), "charts": _charts(design)}
+    content = design.system.model_dump_json(exclude_defaults=True).encode()
+    context |= {"version": __version__, "content_hash": hashlib.sha256(content).hexdigest()}
     write_page(path, "jaxopt_ima", "report.html", title=design.system.name or "Allocation report", **context)
 
 
@@ -127,7 +129,7 @@ def _charts(design: Design) -> list[dict[str, Any]]:
     """For each node its axis and, for each partition, the windows in percent of the major frame."""
     charts = []
     for node in design.system.nodes:
-        frame, lanes = Fraction(node.frame), dict[str, list[Row]]()
+        frame, lanes = design.schedules[node.name].length, dict[str, list[Row]]()
         for window in design.windows.get(node.name, ()):
             bar = {"left": float(100 * window.start / frame), "width": float(100 * window.duration / frame)}
             span = {"start": plain(window.start), "end": plain(window.start + window.duration)}

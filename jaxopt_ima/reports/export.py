@@ -1,5 +1,6 @@
 """A node's configuration, from a Jinja template: ARINC 653 XML by default."""
 
+import collections
 import json
 import math
 import re
@@ -14,6 +15,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from jaxopt_ima.formats.documents import read_text
 from jaxopt_ima.formats.units import digits, scale
+from jaxopt_ima.reports.processes import processes, refusals
 from jaxopt_ima.spec.design import Design
 from jaxopt_ima.spec.system import Units
 from jaxsweep.errors import InputError, suggest
@@ -23,13 +25,18 @@ BUNDLED = {"arinc653": "arinc653.xml.jinja", "a653rs-linux": "a653rs-linux.yaml.
 NAME_LENGTH = 30  # of ARINC 653's NameType
 
 
-def configuration(design: Design, node: str, template: StrPath = "arinc653") -> str:
+def configuration(
+    design: Design, node: str, template: StrPath = "arinc653", *, aperiodic: bool = False
+) -> str:
     """The text that configures one node. Raises InputError for a design that breaks a rule.
+
+    So do the bundled templates for what their kernel would refuse; the message says what to change.
 
     Args:
         design: As `check` gives it, for a system that names its unit of time.
         node: The node's name.
         template: "arinc653", "a653rs-linux", or the path of a Jinja file.
+        aperiodic: Tasks that can't be periodic processes run as aperiodic ones, bar `release: window`.
 
     >>> import jaxopt_ima as ima
     >>> rows = {"partitions": [{"name": "p", "frame": 5}], "nodes": [{"name": "n", "frame": 20}]}
@@ -49,7 +56,7 @@ def configuration(design: Design, node: str, template: StrPath = "arinc653") -> 
         keep_trailing_newline=True,
     )
     environment.filters |= _filters(design.system.units)
-    source, context = read_text(path), _context(design, node)
+    source, context = read_text(path), _context(design, node, aperiodic)
     try:
         return environment.from_string(source).render(context, refuse=_refuse)
     except InputError:
@@ -81,33 +88,46 @@ def file_names(nodes: list[str], template: StrPath) -> dict[str, str]:
     return {node: stem + (suffixes[-1] if suffixes else ".txt") for node, stem in names.items()}
 
 
-def _context(design: Design, name: str) -> dict[str, Any]:
+def _context(design: Design, name: str, aperiodic: bool) -> dict[str, Any]:
     system = design.system
     nodes = {node.name: node for node in system.nodes}
     if name not in nodes:
         raise InputError(f"{name!r} is not among the nodes; {suggest(name, nodes)}")
     if not design.windows[name]:
         raise InputError(f"{name} holds no partition, so there is nothing to configure")
-    node, tasks = nodes[name], design.task_rows()
+    node, plan, tasks = nodes[name], design.schedules[name], collections.defaultdict(list)
+    for row in processes(design, name, aperiodic):
+        tasks[row["partition"]].append(row)
     windows = [{"id": index, **vars(window)} for index, window in enumerate(design.windows[name], 1)]
     partitions = [
         {
             "id": index,
             "name": partition.name,
             "short_name": _short(partition.name, index),
-            "period": design.budgets[partition.name].period,
-            "frame": design.budgets[partition.name].frame,
+            "period": plan.budgets[partition.name].period,
+            "frame": plan.budgets[partition.name].frame,
             "memory": Fraction(partition.memory or 0),
-            "windows": [window for window in windows if window["partition"] == partition.name],
-            "tasks": [task for task in tasks if task["partition"] == partition.name],
+            "windows": own,
+            "tasks": tasks[partition.name],
+            "whole": _whole(own, plan.budgets[partition.name].period, plan.length),
+            "refusals": refusals(partition.name, tasks[partition.name]),
         }
         for index, partition in enumerate(system.partitions, 1)
-        if design.allocation["partitions"][partition.name] == name
+        if partition.name in plan.budgets
+        and (own := [row for row in windows if row["partition"] == partition.name])
     ]
     index = list(nodes).index(name) + 1
-    module = {"id": index, "name": name, "short_name": _short(name, index), "frame": Fraction(node.frame)}
+    module = {"id": index, "name": name, "short_name": _short(name, index), "frame": plan.length}
     module["memory"] = Fraction(node.memory or 0)
     return {"node": module, "partitions": partitions, "windows": windows, "units": dict(system.units)}
+
+
+def _whole(windows: list[dict[str, Any]], period: Fraction, length: Fraction) -> bool:
+    """Whether these are one window, at the same place in each period."""
+    return (
+        len(windows) * period == length
+        and len({(row["start"] % period, row["duration"]) for row in windows}) == 1
+    )
 
 
 def _short(name: str, index: int) -> str:

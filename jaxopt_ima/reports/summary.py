@@ -1,6 +1,7 @@
 """Results in words and tables, for the terminal and the report alike."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 from jaxopt_ima.solving.solution import LevelSolution
@@ -35,6 +36,11 @@ def remarks(level: LevelSolution) -> Iterator[str]:
         if why.additions:
             more = (f"{added.amount:.15g} more {added.field} for {added.name}" for added in why.additions)
             yield f"The least added capacity found to help: {' and '.join(more)}"
+
+
+def growth(headroom: Fraction) -> str:
+    """As a percentage, rounded down."""
+    return f"{(headroom - 1) * 1000 // 1 / 10:g}%"
 
 
 def units_line(system: System) -> str:

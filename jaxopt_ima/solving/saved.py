@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxopt_ima.formats.allocations import validated
+from jaxopt_ima.formats.allocations import read_windows, validated
 from jaxopt_ima.formats.documents import read_document
+from jaxopt_ima.formats.sheets import TEXT_TABLES, WORKBOOKS
 from jaxopt_ima.solving.choice import allocation_of, choose
 from jaxopt_ima.solving.solution import LevelSolution, Point, Solution
 from jaxopt_ima.spec.design import Allocation, Design
@@ -19,7 +20,8 @@ def check(
     system: System,
     allocation: Mapping[str, Any] | StrPath,
     *,
-    origin: Mapping[str, Mapping[str, str]] | None = None,
+    windows: StrPath | None = None,
+    origin: Mapping[str, Mapping[str, Any]] | None = None,
     max_moves: int | None = None,
 ) -> Design:
     """Verify an allocation in exact arithmetic, with no use of the kernels.
@@ -27,7 +29,9 @@ def check(
     Args:
         system: As `load` gives it.
         allocation: `{"tasks": {"t1": "p5"}, "partitions": {"p1": "n2"}}`, or a file that holds one. What it
-            leaves out counts as a broken rule; a name that the system lacks raises InputError.
+            leaves out counts as a broken rule; a name that the system lacks raises InputError. Its
+            `windows` are analysed as they are, and built as `solve` builds them if it has none.
+        windows: A table with the columns node, partition, start and duration, to analyse in their place.
         origin: An earlier allocation, to count moves from.
         max_moves: How many tasks and partitions may lie elsewhere than in `origin`.
 
@@ -41,8 +45,12 @@ def check(
     't1 finishes at 3 in p1, 1 after its deadline'
     """
     if isinstance(allocation, Mapping):
-        return Design(system, validated(system, allocation, "allocation"), origin or {}, max_moves)
-    return Design(system, read_allocation(system, allocation)[0], origin or {}, max_moves)
+        places = validated(system, allocation, "allocation")
+    else:
+        places, _ = read_allocation(system, allocation)
+    return Design(
+        system, read_windows(system, Path(windows), places) if windows else places, origin or {}, max_moves
+    )
 
 
 def read_allocation(
@@ -52,6 +60,8 @@ def read_allocation(
 
     An `earlier` allocation may name what the system no longer has.
     """
+    if Path(path).suffix.lower() in (*TEXT_TABLES, *WORKBOOKS) and not picks:
+        return read_windows(system, Path(path), {}), None
     document, solution = read_document(Path(path)), None
     if any(isinstance(part, dict) and isinstance(part.get("front"), list) for part in document.values()):
         try:

@@ -11,7 +11,7 @@ from jaxopt_ima.spec.assumptions import assumptions
 from jaxopt_ima.spec.checker import LEAST_HEADROOM, Evaluation, Violation, evaluate, plain
 from jaxopt_ima.spec.hosting import assumed_supplies
 from jaxopt_ima.spec.level import LEVELS, Level, partition_level, reported, task_level
-from jaxopt_ima.spec.schedule import Schedule, schedule
+from jaxopt_ima.spec.schedule import Schedule, schedule, windows_in
 from jaxopt_ima.spec.supply import Supply
 from jaxopt_ima.spec.system import MAX_DIGITS, Partition, System
 from jaxopt_ima.spec.windows import Reservation, Window
@@ -140,7 +140,7 @@ class Design:
                 name: {"frame": _exact(q), "period": _exact(p)} for name, (q, p) in self.budgets.items()
             }
             saved["frames"] = {name: _exact(length) for name, length in self.frames.items()}
-            saved["windows"] = {name: self._saved_windows(name) for name in self.windows}
+            saved["windows"] = {name: rows for name in self.schedules if (rows := self._saved_windows(name))}
         return saved
 
     def _saved_windows(self, node: str) -> list[Row]:
@@ -156,11 +156,15 @@ class Design:
                 if frame and frame.lanes[window.partition].marked
                 else {}
             )
-            for window in self.windows[node]
+            for window in self.windows.get(node) or windows_in(self.allocation, node) or ()
         ]
 
     def task_rows(self) -> list[Row]:
         """`priority` is the one to configure: the largest runs first, and only the file's ties are ties."""
+        return [dict(row) for row in self._task_rows]
+
+    @functools.cached_property
+    def _task_rows(self) -> list[Row]:
         if "tasks" not in self.levels:
             return []
         level, result = self.levels["tasks"]

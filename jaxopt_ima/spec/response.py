@@ -6,6 +6,7 @@ Where a limit on effort below is reached they err on the safe side, except that 
 late may be later still.
 """
 
+import collections
 import functools
 import itertools
 import math
@@ -20,6 +21,7 @@ __all__ = ["TaskTiming", "headroom", "in_time", "response_times"]
 STEPS_PAST_DEADLINE = 200  # spent on learning how late a task is, once it is known to be late
 MAX_JOBS = 2_000  # of one busy window; a linear bound covers the later ones
 MAX_POINTS = 2_000  # times at which one job's ratio of supply to demand is tried
+_MANY_TASKS = 32
 _REMEMBERED = 8_192  # partitions; a search asks about the same ones again and again
 
 
@@ -116,6 +118,9 @@ def _remembered_headroom(tasks: tuple[TaskTiming, ...], supply: Supply) -> Fract
         demand.add(task.wcet, task.period, 0)
     if demand.periodic:
         factor = min(factor, Fraction(supply.total, supply.cycle) / demand.exact_load())
+    if len(tasks) > _MANY_TASKS:  # the last one first, so that most others need only a look at their deadline
+        [(task, _, cases)] = collections.deque(busy_windows(tasks, supply), maxlen=1)
+        factor = _least_factor(task, cases, supply, factor)
     mixed = demand.periodic and demand.single  # only then do the cases depend on the factor
     for again in range(2 if mixed else 1):
         for task, _, cases in busy_windows(tasks, supply, max(factor, Fraction(1)) if again else 1):

@@ -1,6 +1,7 @@
 """`solve`, `check` and `export`, as a user runs them."""
 
 import csv
+import hashlib
 import html
 import json
 import os
@@ -16,6 +17,7 @@ import pytest
 import xmlschema
 
 from jaxopt_ima.cli import main
+from jaxsweep.version import __version__
 
 ROOT = Path(__file__).parents[3]
 NAMES = ["Kabine Süd", "a<b&c", "=1+1", "<script>document.title='run'</script>", "[red]$x_$"]
@@ -72,6 +74,34 @@ def test_the_manuals_walk_through(run):
         saved("other/allocation.json")["tasks"]
         == saved("design/solution.json")["tasks"]["front"][-1]["allocation"]
     )
+
+
+def test_an_integrators_table_of_windows_is_checked_reported_and_exported(run):
+    system = {
+        "tasks": [{"name": "t", "wcet": 1, "period": 20, "deadline": 10}],
+        "partitions": [{"name": "=p", "frame": 4}],
+        "nodes": [{"name": "n", "frame": 20}],
+        "units": {"time": "ms"},
+    }
+    assert run("check s.json a.json", s=system, a={"tasks": {"t": "=p"}, "partitions": {"=p": "n"}})[0] == 1
+    Path("own.csv").write_text("Partition;Start (us);Duration (ms)\n=p;0;2,5\n=p;10000;1,5\n")
+    status, output, _ = run("check s.json a.json --windows own.csv --json --out out")
+    assert (status, json.loads(output)["tasks"]["timing"][0]["response_time"]) == (0, 9.5)
+    for saved_form in ("out/allocation.json", "out/windows.csv"):
+        assert run(f"check s.json {saved_form} --json")[1] == output
+    assert 'WindowStartSeconds="0.01"' in run("export s.json own.csv")[1]
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    digest = hashlib.sha256(Path("s.json").read_bytes()).hexdigest()
+    parts = [
+        "keeps every rule",
+        "may grow by 50%",
+        "<h2>Windows",
+        "s.json",
+        digest,
+        __version__,
+        "no switch is stated",
+    ]
+    assert sorted(parts, key=page.index) == parts
 
 
 def test_rosace_from_its_unedited_table_to_xml(run, shared):

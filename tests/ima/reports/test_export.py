@@ -83,7 +83,7 @@ def random_design(draws):
 def test_simulated_windows_meet_every_deadline_that_check_accepts():
     draws, split, full, reached = random.Random(0), 0, 0, 0
     for design in itertools.islice(filter(None, (random_design(draws) for _ in itertools.count())), 60):
-        ticks, tasks = owners(configuration(design, "n")), design.task_rows()
+        ticks, tasks = owners(configuration(design, "n", aperiodic=True)), design.task_rows()
         for partition in design.system.partitions:
             period = int(partition.period or 12)
             assert all(
@@ -126,6 +126,45 @@ def test_a653rs_linux_gets_whole_windows_or_a_refusal(design):
     split = on_one_node([{"name": "fast", "frame": 2, "period": 5}, {"name": "slow", "frame": 6}])
     with pytest.raises(InputError, match="slow is split"):
         configuration(split, "n", "a653rs-linux")
+
+
+def in_one_partition(*tasks, others=(), frame=20):
+    rows = [{"name": f"t{index}", "wcet": 0.01, "allowed": ["p"], **task} for index, task in enumerate(tasks)]
+    return on_one_node([{"name": "p", "frame": 5, "period": 10}, *others], frame, tasks=rows)
+
+
+@pytest.mark.parametrize("template", ["arinc653", "a653rs-linux"])
+@pytest.mark.parametrize(
+    ("task", "cause"),
+    [({"period": 35}, "35 is no multiple of 10"), ({"period": 20, "deadline": 30}, "longer than")],
+)
+def test_what_cannot_be_a_periodic_process_is_refused_until_it_is_called_aperiodic(template, task, cause):
+    with pytest.raises(InputError, match=f"CREATE_PROCESS refuses t0 .*{cause}.*--aperiodic"):
+        configuration(in_one_partition(task), "n", template)
+    allowed = configuration(in_one_partition(task), "n", template, aperiodic=True)
+    assert allowed == configuration(in_one_partition(task | {"release": "any"}), "n", template)
+
+
+def test_a_kernel_has_few_priorities_and_releases_strictly_periodically():
+    with pytest.raises(InputError, match="needs 240 priorities"):
+        configuration(in_one_partition(*[{"period": 20}] * 240), "n")
+    uneven = in_one_partition(
+        {"period": 10, "release": "window"}, others=[{"name": "q", "frame": 2, "period": 4}]
+    )
+    with pytest.raises(InputError, match="windows of p open unevenly"):
+        configuration(uneven, "n", aperiodic=True)
+
+
+def test_a653rs_linux_runs_one_periodic_process_and_a_less_urgent_aperiodic_one():
+    assert "skip those" in configuration(
+        in_one_partition({"period": 20}, {"deadline": 30}), "n", "a653rs-linux"
+    )
+    for other, cause in (
+        ({"period": 20}, "one periodic process a partition"),
+        ({"deadline": 9}, "t1 is more urgent"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            configuration(in_one_partition({"period": 10}, other), "n", "a653rs-linux")
 
 
 def test_own_templates_and_their_errors(design, tmp_path):
