@@ -50,7 +50,7 @@ class NumberReader:
             raise ValueError(f"{cell[:40]!r} is not a number{unsaved}")
         if self.marks == {"."} or ("." in cell and not self.marks and not self.semicolons):
             return found["."]
-        if self.marks == {","} and "," in cell:
+        if self.marks == {","}:
             return found[","]
         large = max(found.values())
         raise ValueError(f"{cell!r} is ambiguous; write {large}, or {cell}0 if the mark is a decimal one")

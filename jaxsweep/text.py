@@ -31,7 +31,8 @@ def split_csv(text: str, source: str) -> tuple[list[list[str]], str]:
     Decimal commas and lists in a cell split some rows, but only the separator splits the headings too.
     In a .txt file where that splits no more than half of them, spaces separate.
     """
-    text = re.sub(r"\Asep=.?", "", text) + "\n\n\n"  # Excel's hint is no row; an open quote swallows the end
+    text = re.sub(r"(?m)\Asep=.?|^```\w*", "", text)  # Excel's hint and Markdown's fences are no rows
+    text += "\n\n\n"  # an open quote swallows these
 
     def rows(separator: str) -> Iterator[list[str]]:
         return csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)

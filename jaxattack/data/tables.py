@@ -1,6 +1,7 @@
 """Labels in CSV and text files, as people and spreadsheets save them."""
 
 import collections
+import functools
 import unicodedata
 from collections.abc import Iterable
 from pathlib import PurePosixPath
@@ -105,7 +106,7 @@ def read_labels(content: bytes, name: str, index: FileIndex) -> tuple[list[PureP
     above = [cells for _, cells in rows[:first] if sum(map(bool, cells)) > 1]
     if name.lower().endswith(".txt"):  # a comment or a title there splits into words too
         above = [cells for cells in above if len(cells) == len(rows[first][1]) and cells[0][:1] != "#"]
-    header = above[-1] if above else []
+    header = next((cells for cells in above[::-1] if _cell(cells, file_column)), above[-1] if above else [])
     data = [(line, cells) for line, cells in rows[first:] if is_data(cells) or not _is_aside(cells, header)]
     labels = _labels(header, data, name, file_column)
 
@@ -125,7 +126,7 @@ def read_label_column(content: bytes, name: str) -> Labels:
     """The labels of an array's images, one a row."""
     rows = split_rows(decode(content, name), name)
     first = next((at + 1 for at, (_, cells) in enumerate(rows) if _headed_column(cells) is not None), 0)
-    if not first and rows and len(rows[0][1]) > 1 and not _flag_columns(rows) and _flag_columns(rows[1:]):
+    if not first and rows and len(rows[0][1]) > 1 and not _flag_columns(rows[:1]) and _flag_columns(rows[1:]):
         first = 1  # the classes' names
     header, data = rows[first - 1][1] if first else [], rows[first:]
     if (
@@ -162,32 +163,42 @@ def _headed_column(header: list[str]) -> int | None:
 
 
 def _flag_columns(data: Rows) -> list[int]:
-    """The columns that hold only 0 and 1."""
-    width = max((len(cells) for _, cells in data), default=0)
-    found = ({_cell(cells, column) for _, cells in data} for column in range(width))
-    return [at for at, cells in enumerate(found) if {*map(whole_number, cells - {""})} in ({0}, {1}, {0, 1})]
+    """The columns that hold 0 and 1. A stray cell must be refused, and not make its class vanish."""
+    flags = []
+    for column in range(max((len(cells) for _, cells in data), default=0)):
+        counts = collections.Counter(filter(None, (_cell(cells, column) for _, cells in data)))
+        if (
+            counts
+            and sum(n for cell, n in counts.items() if whole_number(cell) in (0, 1)) >= 0.75 * counts.total()
+        ):
+            flags.append(column)
+    return flags
+
+
+def _one_hot(header: list[str], data: Rows, name: str, file_column: int | None) -> Labels | None:
+    """The labels, if each class has a column of 0 and 1."""
+    flags, number = [at for at in _flag_columns(data) if at != file_column], functools.cache(whole_number)
+    values = np.array([[number(_cell(cells, at) or 0) for at in flags] for _, cells in data], float)
+    right = ((values == 1).sum(1) == 1) & np.isin(values, (0, 1)).all(1)
+    if (values == 1).any(0).sum() < 2 or not (header or right.all()):
+        return None
+    for line, cells in (data[row] for row in np.flatnonzero(~right)):
+        raise InputError(
+            f"{name}, line {line}: one class must have 1 and the others 0, in {', '.join(cells)!r:.80}"
+        )
+    names = tuple(_cell(header, at) for at in flags) if header else None
+    return Labels(
+        values.argmax(1), names, f"The classes are the {len(flags)} columns of 0 and 1 in {name}, in order"
+    )
 
 
 def _labels(header: list[str], data: Rows, name: str, file_column: int | None) -> Labels:
     """From the column with a usual heading, the only other one, one-hot columns, or that after the file."""
-    others = sorted(
-        {column for _, cells in data for column, cell in enumerate(cells) if cell} - {file_column}
-    )
+    others = sorted({at for _, cells in data for at, cell in enumerate(cells) if cell} - {file_column})
     column = _headed_column(header)
     if column is None or column == file_column:
-        flags = [at for at in _flag_columns(data) if at != file_column] if len(others) > 1 else []
-        ones = {
-            cell for cell in {_cell(cells, at) for _, cells in data for at in flags} if whole_number(cell)
-        }
-        hot = np.array([[_cell(cells, at) in ones for at in flags] for _, cells in data], bool)
-        if len(flags) > 1 and hot.any(0).sum() > 1 and (header or (hot.sum(1) == 1).all()):
-            for row in np.flatnonzero(hot.sum(1) != 1)[:1]:
-                count = f"{hot[row].sum()} of the classes' columns hold 1"
-                raise InputError(f"{name}, line {data[row][0]}: {count}, and an image has exactly one class")
-            names = tuple(_cell(header, at) for at in flags) if header else None
-            return Labels(
-                hot.argmax(1), names, f"Labels are the {len(flags)} columns of 0 and 1 in {name}, in order"
-            )
+        if len(others) > 1 and (one_hot := _one_hot(header, data, name, file_column)):
+            return one_hot
         # Tiny ImageNet's and Oxford Pets' lists go on with boxes and other numbers.
         is_list = name.lower().endswith(".txt") and not header and file_column == 0
         if len(others) != 1 and not (is_list and others):

@@ -55,6 +55,8 @@ def read_document(path: Path) -> dict[str, Any]:
         row = error.problem_mark.line if error.problem_mark else 0
         shown = "".join(text.splitlines()[row : row + 1])[:60]
         cause = ", ".join(filter(None, (error.context, error.problem)))
+        cause = "indent with spaces, not tabs" if shown.lstrip(" ").startswith("\t") else cause
+        cause = "delete Markdown's code fences" if shown.startswith("```") else cause
         raise InputError(f"{path}: line {row + 1}: {cause}, in {shown!r}") from None
     except RecursionError:
         raise InputError(f"{path}: {TOO_DEEP}") from None

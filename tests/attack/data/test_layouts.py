@@ -26,7 +26,7 @@ def write(root, *names, pixels=GREY, **options):
         ("labels.txt", "My photos\nfile  label\na.png  sheep dog \nb c.png  cat\nd.png  sheep dog\n"),
         ("val_annotations.txt", "a.png\tn02\t0\t3\t4\t5\nb c.png\tn01\t1\t1\t2\t2\nd.png\tn02\t0\t0\t9\t9\n"),
         ("list.txt", '#Image CLASS-ID SPECIES BREED\na 1 1 1\n"b c" 0 1 2\nd 1 2 3\n'),
-        ("truth.csv", "image,MEL,BCC,UNK\na,0.0,1.0,0.0\nb c,1.0,0.0,0.0\nd,0.0,1.0,0.0\n"),
+        ("truth.csv", "image,MEL,BCC,UNK\n,-,-,-\na,0.0,1.0,0.0\nb c,1.0,0.0,0.0\nd,0.0,1.0,0.0\n"),
         ("_classes.csv", "filename, dog, cat\na.png, 0, 1\nb c.png, 1, 0\nd.png, , 1\n"),
     ],
 )
@@ -44,7 +44,7 @@ def test_one_hot_columns_name_the_classes_and_allow_one_a_row(tmp_path):
     (tmp_path / "labels.csv").write_text("dog,cat\n0,1\n1,0\n")
     assert load_data(tmp_path / "x.npy", classes="cat,dog")[1].tolist() == [0, 1]
     (tmp_path / "labels.csv").write_text("dog,cat\n0,1\n1,1\n")
-    with pytest.raises(InputError, match="line 3: 2 of the classes' columns"):
+    with pytest.raises(InputError, match="line 3: one class must have 1"):
         load_data(tmp_path / "x.npy")
 
 

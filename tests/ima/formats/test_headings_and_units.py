@@ -85,6 +85,13 @@ def test_values_with_units_of_their_own(load, tmp_path):
     assert [(task.wcet, task.period) for task in tasks] == [(Decimal("0.5"), 250), (1, 1000)]
 
 
+def test_a_unit_in_a_heading_is_never_dropped(load):
+    [task] = load('name;"WCET (usecs, measured)";Period (m s)\na;1.500,0;2.000', units={"time": "ms"}).tasks
+    assert (task.wcet, task.period) == (1.5, 2000)
+    with pytest.raises(InputError, match="can't convert period from 10 ms to ms"):
+        load("name,wcet,Period (10 ms)\na,1,5", units={"time": "ms"})
+
+
 def test_a_table_saved_as_text(load):
     expected = load("name,wcet,period\nnav,1,50\nlog,2,80")
     assert load("name\twcet\tperiod\nnav\t1\t50\nlog\t2\t80\n", "tasks.txt") == expected
