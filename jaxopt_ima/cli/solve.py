@@ -63,7 +63,7 @@ def command(
         chosen, wrong_pick = choose(solution, {}, limit.get("origin")), error
     design = check(system, allocation_of(solution, chosen), **limit)
     document["picked"] = {kind: index + 1 for kind, index in chosen.items()}
-    document["design"] = design.allocation if design.feasible else None
+    document["design"] = design.saved() if design.feasible else None
     document |= {"moves": design.moves} if limit else {}
     written = write_results(results, design, solution, document=document) if results else []
     if wrong_pick:
@@ -76,16 +76,20 @@ def command(
         options.print_written(out, written, design, sys.stderr if as_json else sys.stdout)
     if as_json and solution.feasible and not design.feasible:
         print(f"The chosen design breaks:\n{options.broken_rules(design, 20)}", file=sys.stderr)
+    if solution.interrupted:
+        print("Interrupted: these are the best results so far.", file=sys.stderr)
+        raise typer.Exit(130)
     raise typer.Exit(0 if design.feasible else 1)
 
 
 def _print(solution: "Solution", chosen: Mapping[str, int], design: "Design") -> None:
     from jaxopt_ima.reports import summary
+    from jaxopt_ima.solving.offer import thinned
 
     for level in solution:
         rows, lines = summary.front_rows(level, chosen.get(level.level)), list(summary.remarks(level))
         if len(rows) > MAX_POINTS:
-            kept = {step * (len(rows) - 1) // (MAX_POINTS - 1) for step in range(MAX_POINTS)}
+            kept = set(thinned(range(len(rows)), MAX_POINTS))
             lines.append(f"The front has {len(rows)} points; --json and --out give all.")
             rows = [rows[index] for index in sorted(kept | {chosen[level.level]})]
         title = "\n".join([summary.headline(level), *lines])
@@ -99,3 +103,5 @@ def _print(solution: "Solution", chosen: Mapping[str, int], design: "Design") ->
     else:
         which = "chosen" if solution.feasible else "least-violating"
         print(f"The {which} allocation, above, breaks:\n{options.broken_rules(design, 20)}")
+    if solution.assumptions:
+        print("\nAssumed:", *solution.assumptions, sep="\n  ")

@@ -33,7 +33,7 @@ _EXACT_IN_FLOAT = 2**22
 
 
 class Load(PyTree):
-    """Time or memory. No sum of demands overflows."""
+    """One resource, such as time or memory. No sum of demands overflows."""
 
     demand: Array  # (items, 1), or (items, bins) where it depends on the bin
     capacity: Array  # (bins,)
@@ -49,8 +49,7 @@ class AllocationProblem(Problem):
 
     order: Array  # (items,) the file's index of each item
     position: Array  # (items,) the kernel's index of each of the file's items
-    time: Load
-    memory: Load
+    resources: tuple[Load, ...]  # time, memory, and any others
     divisor: Array  # (bins,) float32; with whole rates, equal utilizations are equal floats
     cost_unit: Array  # float32: a cost of 1 as a second objective in the file's unit
     cost_shift: Array  # finish times are divided by 2**this before they are summed; 0 unless they overflow
@@ -58,7 +57,7 @@ class AllocationProblem(Problem):
     delay_pairs: Array  # (pairs, 2), empty on the task level
     delays: Array  # (pairs,) both directions summed
     deadlines: Array | None  # (tasks,) for Eq. 1, in the unit of `time.demand`, where tasks run once
-    periodic: DemandTest | None  # in its place, where they have periods
+    periodic: DemandTest | None  # in its place, where Eq. 1 is not the whole test
     leader: Array | None  # (items,) the first of all the items that must be together with this one
     allowed: Array | None  # (items, bins) bool
     choices: Array | None  # (items, bins) first the bins allowed to all that are together with the item
@@ -73,6 +72,15 @@ class AllocationProblem(Problem):
     @property
     def bins(self) -> int:
         return self.divisor.shape[-1]
+
+    @property
+    def time(self) -> Load:
+        return self.resources[0]
+
+    @property
+    def by_headroom(self) -> bool:
+        """Whether the second objective is 1 / headroom."""
+        return self.periodic is not None and self.periodic.headroom
 
     @property
     def wcet(self) -> Array | None:
@@ -100,7 +108,7 @@ class AllocationProblem(Problem):
     @property
     def penalty_scale(self) -> tuple[Array | float, ...]:
         """Eq. 6 is a mean over the tasks."""
-        return 1.0, 1.0 if self.wcet is None else (1 << self.cost_shift) / self.items
+        return 1.0, 1.0 if self.wcet is None or self.by_headroom else (1 << self.cost_shift) / self.items
 
     def score(self, columns: Array) -> Scores:
         """The scores of allocations (items, P) in kernel order."""
@@ -123,7 +131,10 @@ class AllocationProblem(Problem):
 
 
 def task_problem(system: System) -> AllocationProblem:
-    """Tasks into partitions: minimise utilization (Eq. 5) and mean finish time (Eq. 6)."""
+    """Tasks into partitions: minimise utilization (Eq. 5) and mean finish time (Eq. 6).
+
+    With periodic tasks the second is 1 / headroom, on one whole window a period.
+    """
     return from_level(task_level(system))
 
 
@@ -137,21 +148,20 @@ def from_level(level: Level) -> AllocationProblem:
     timing = level.timing
     order = np.array(timing.order if timing else range(len(level.items)))
     position = np.argsort(order)
-    time_step, memory_step = _step(map(max, level.time.demand)), _step(map(max, level.memory.demand))
-    time_rates, memory_rates, divisor = _rates(
-        [level.weight * time_step / size for size in level.time.size],
-        [(1 - level.weight) * memory_step / size for size in level.memory.size],
+    steps = [_step(map(max, resource.demand)) for resource in level.resources]
+    *rates, divisor = _rates(level.resources, steps)
+    resources = tuple(
+        _load(resource, order, step, rate) for resource, step, rate in zip(level.resources, steps, rates)
     )
-    time = _load(level.time, order, time_step, time_rates)
 
     cost_step = _step(delay for *_, delay in level.delays)
     deadlines, periodic, shift = None, None, 0
     if timing:
-        if level.periodic:
-            periodic, cost_step = demand_test(timing, LARGEST_TOTAL)
+        if timing.supplies:
+            periodic, cost_step = demand_test(level, LARGEST_TOTAL)
         else:
-            deadlines, cost_step = _rounded_down(timing.deadlines, time_step)[order], time_step
-        wcet = periodic.wcet if periodic else time.demand[:, 0]
+            deadlines, cost_step = _rounded_down(timing.deadlines, steps[0])[order], steps[0]
+        wcet = periodic.wcet if periodic else resources[0].demand[:, 0]
         shift = (int(np.cumsum(wcet, dtype=np.int64).sum()) // LARGEST_TOTAL).bit_length()
 
     leader = _leaders(len(order), [position[list(group)] for group in level.together])
@@ -164,10 +174,9 @@ def from_level(level: Level) -> AllocationProblem:
     fields: dict[str, Any] = {
         "order": order,
         "position": position,
-        "time": time,
-        "memory": _load(level.memory, order, memory_step, memory_rates),
+        "resources": resources,
         "divisor": divisor,
-        "cost_unit": float(level.cost_unit * cost_step * 2**shift),
+        "cost_unit": 1.0 if level.periodic else float(level.cost_unit * cost_step * 2**shift),
         "cost_shift": shift,
         "separate": position[np.array(separate, int).reshape(-1, 2)],
         "delay_pairs": np.array([row[:2] for row in level.delays], int).reshape(-1, 2),
@@ -203,10 +212,11 @@ def _load(resource: Resource, order: np.ndarray, step: int, rates: np.ndarray) -
     return Load(demand, _rounded_down(resource.capacity, step), rates)  # type: ignore[arg-type]
 
 
-def _rates(time: Sequence[Fraction], memory: Sequence[Fraction]) -> np.ndarray:
-    """Rows of time rates, memory rates and divisors: whole numbers where those are small enough."""
+def _rates(resources: Sequence[Resource], steps: Sequence[int]) -> np.ndarray:
+    """A row of rates for each resource, and one of divisors: whole numbers where those are small enough."""
     rows = []
-    for rates in zip(time, memory):
+    for sizes in zip(*(resource.size for resource in resources)):
+        rates = [size and own.weight * step / size for own, step, size in zip(resources, steps, sizes)]
         common = math.lcm(*(rate.denominator for rate in rates))
         divisor = common if common <= _EXACT_IN_FLOAT else 2**40
         rows.append([float(min(rate * divisor, Fraction(2**90))) for rate in rates] + [float(divisor)])

@@ -29,7 +29,8 @@ def evaluate(problem: AllocationProblem, allocations: Array) -> Scores:
     """Score allocations (items, P). Time and memory are linear in P.
 
     The objectives are utilization (Eq. 5 or 11), and the sum in Eq. 6 or Eq. 12 in units of `cost_unit`. The
-    violations are Eq. 16–17's terms: memory, time, deadlines if any, and placement if any.
+    violations are Eq. 16–17's terms: memory with any further resources, time, deadlines if any, and
+    placement if any. With periodic tasks the second objective is 1 / headroom.
     """
     violations = []
     if problem.deadlines is not None:
@@ -37,19 +38,25 @@ def evaluate(problem: AllocationProblem, allocations: Array) -> Scores:
         violations.append(_total_lateness(finish - problem.deadlines[:, None]))
     else:
         time = _loads(allocations, problem.time.demand, problem.bins)
-    if problem.periodic is not None:
-        finish, _ = _running_loads(allocations, problem.periodic.wcet, problem.bins)
-        violations.append(_total_lateness(_shortfall(problem.periodic, allocations, problem.bins)))
-    if problem.wcet is None:
+    if (test := problem.periodic) is not None:
+        shortfall, supply = _shortfall(test, allocations, problem.bins)
+        violations.append(_total_lateness(shortfall.min(0)))
+        finish, _ = _running_loads(allocations, test.wcet, problem.bins)
+    if problem.by_headroom:
+        ratios = (shortfall + supply).astype(jnp.float32) / jnp.maximum(supply, 1)
+        cost = ratios.view(jnp.int32).min(0).max(0).view(jnp.float32)
+    elif problem.wcet is None:
         apart = ~_shared_bins(allocations, problem.delay_pairs)
         cost = jnp.where(apart, problem.delays[:, None], 0).sum(0)  # Eq. 12
     else:
         cost = ((finish + (1 << problem.cost_shift >> 1)) >> problem.cost_shift).sum(0)  # Eq. 6
-    memory = _loads(allocations, problem.memory.demand, problem.bins)
-    violations = [_overload(problem.memory, memory), _overload(problem.time, time), *violations]
+    loads = [time, *(_loads(allocations, other.demand, problem.bins) for other in problem.resources[1:])]
+    overtime, *overloads = map(_overload, problem.resources, loads)
+    others = functools.reduce(operator.add, (excess.astype(jnp.float32) for excess in overloads))
+    violations = [others, overtime, *violations]
     if misplaced := _misplacements(problem, allocations):
         violations.append(functools.reduce(operator.add, misplaced))
-    used = _weighted(problem.time, time) + _weighted(problem.memory, memory)
+    used = functools.reduce(operator.add, map(_weighted, problem.resources, loads))
     # Eq. 5, 11. These floats order as their bits do, and XLA finds the largest integer sooner.
     utilization = (used / problem.divisor[:, None]).view(jnp.int32).max(0).view(jnp.float32)
     return Scores((utilization, cost.astype(jnp.float32)), jnp.stack(violations).astype(jnp.float32))
@@ -92,17 +99,24 @@ def _running_loads(allocations: Array, demand: Array, bins: int) -> tuple[Array,
     return (running + look_up(loads - added, places, axis=1)).reshape(-1, size)[:items], loads[-1]
 
 
-def _shortfall(test: DemandTest, allocations: Array, bins: int) -> Array:
-    """(tasks, P) by how much demand exceeds supply at each task's best point."""
+def _shortfall(test: DemandTest, allocations: Array, bins: int) -> tuple[Array, Array]:
+    """By how much demand exceeds supply at each task's points, and that supply: (points, tasks, P) each."""
+    last_peer = None  # of each task's priority in its partition
+    if test.first_peer is not None:
+        tasks, size = allocations.shape
+        cells = test.first_peer[:, None] * bins + allocations, jnp.arange(size)[None]
+        index = jnp.broadcast_to(jnp.arange(tasks)[:, None], allocations.shape)
+        last_peer = jnp.zeros((tasks * bins, size), index.dtype).at[cells].max(index)[cells]
 
     def add_class(index: Array, demand: Array) -> Array:
         wcet = jnp.where(test.period_class == index, test.wcet, 0)
-        above = _running_loads(allocations, wcet, bins)[0] - wcet[:, None]
+        running = _running_loads(allocations, wcet, bins)[0]
+        above = (running if last_peer is None else look_up(running, last_peer, axis=0)) - wcet[:, None]
         return demand + test.releases[index][:, :, None] * above[None].astype(demand.dtype)
 
     classes, points, _ = test.releases.shape
     supply = look_up(test.supply, jnp.broadcast_to(allocations, (points, *allocations.shape)), axis=2)
-    return jax.lax.fori_loop(0, classes, add_class, test.wcet[None, :, None] - supply).min(0)
+    return jax.lax.fori_loop(0, classes, add_class, test.wcet[None, :, None] - supply), supply
 
 
 def _total_lateness(lateness: Array) -> Array:

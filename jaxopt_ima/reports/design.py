@@ -93,12 +93,12 @@ def fronts_figure(solution: Solution, chosen: Mapping[str, int | None] | None = 
     levels = [level for level in solution if level.front]
     figure = new_figure(4.8 * len(levels), 3.2)
     for level, axes in zip(levels, figure.subplots(1, len(levels), squeeze=False)[0]):
-        points = [(point.utilization, point.cost) for point in level.front]
+        points = [tuple(level.objectives(point.utilization, point.cost).values()) for point in level.front]
         axes.step(*zip(*points), "o-", where="post", color="#2f6fb3", linewidth=0.8, markersize=4)
         if (index := (chosen or {}).get(level.level)) is not None:
             ring = {"markersize": 12, "fillstyle": "none", "color": "#c2571a", "markeredgewidth": 1.8}
             axes.plot(*points[index], "o", **ring)
-        axes.set(xlabel="utilization", ylabel=summary.label(level.cost_name))
+        axes.set(xlabel="utilization", ylabel=summary.label(list(level.objectives(1, 1))[1]))
         axes.set_title(f"{LEVELS[level.level].title}: {level.status}", fontsize=11, parse_math=False)
         axes.margins(0.08)
         axes.locator_params(nbins=6)

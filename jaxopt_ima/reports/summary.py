@@ -23,8 +23,14 @@ def headline(level: LevelSolution) -> str:
 def remarks(level: LevelSolution) -> Iterator[str]:
     """Lower bounds and notes; where nothing is feasible, why not and what would help."""
     if level.lower_bounds and level.status == "feasible":
-        utilization, cost = map(shown, level.lower_bounds)
-        yield f"Lower bounds: utilization {utilization}, {label(level.cost_name)} {cost}."
+        utilization, cost = (
+            f"{label(name)} {shown(value)}" for name, value in level.objectives(*level.lower_bounds).items()
+        )
+        yield (
+            f"Lower bound: {utilization}. Upper bound: {cost}."
+            if level.periodic
+            else f"Lower bounds: {utilization}, {cost}."
+        )
     if level.note:
         yield level.note
     if why := level.why_not:
@@ -72,7 +78,7 @@ def table(rows: Sequence[Mapping[str, Any]]) -> tuple[list[str], list[list[str]]
 
 def front_rows(level: LevelSolution, chosen: int | None) -> list[dict[str, Any]]:
     return [
-        {"point": index + 1, "utilization": point.utilization, level.cost_name: point.cost}
+        {"point": index + 1, **level.objectives(point.utilization, point.cost)}
         | {"": "chosen" if index == chosen else ""}
         for index, point in enumerate(level.front)
     ]

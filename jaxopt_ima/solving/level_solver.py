@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxopt_ima.solving.budget import Budget, BudgetExhausted
+from jaxopt_ima.solving.construction import CONSTRUCTED_ABOVE, constructed
 from jaxopt_ima.solving.exact import milp
 from jaxopt_ima.solving.exact.dynamic_programme import MOST_WORK, SECONDS_PER_PAIR, exact_front, work
 from jaxopt_ima.solving.exact.lower_bounds import lower_bounds
@@ -20,6 +21,8 @@ from jaxsweep.ui.terminal import progress_bar
 EXPLANATION_SECONDS = 10.0  # at most, beyond the search: for a proof, and again for an explanation
 _EXACT_SECONDS = 20.0  # nominal ones that `auto` gives the exact method where there is no time limit
 _EXACT_SHARE = 0.7  # of a time limit
+_ANNEALED_UP_TO = 4000  # items; past this a search of seconds doesn't give each item a few moves
+_MOST_CELLS = 2_000_000  # items × bins; past this the lanes' tables take gigabytes
 _TASK_PASSES, _NODE_PASSES = 8, 25  # that the exact method usually needs: one for each point of the front
 
 
@@ -34,6 +37,7 @@ class Outcome:
     proof: Proof | None = None  # that there is no allocation
     closest: Evaluation | None = None
     note: str = ""
+    tied: bool = False  # it has no front because of the other level
 
     @property
     def status(self) -> Status:
@@ -63,26 +67,60 @@ class LevelSolver:
     progress: bool
     stop: Budget  # ends with Ctrl-C
     used: dict[str, float] = dataclasses.field(default_factory=dict)
+    _solved: list[Outcome] = dataclasses.field(default_factory=list)
 
     def solve(self, level: Level, share: float = 1.0) -> Outcome:
         """A search takes `share` of the time that the level has left, or of its usual generations."""
+        if known := self._known(level):
+            return known
         used = self.used.get(level.kind, 0.0)
         budget = self.stop.restarted(max(self.time_limit - used, self.time_limit / 20)).with_grace()
         began, deadline = time.monotonic(), budget.deadline
         outcome = self._solve(level, budget, share)
         compiling = budget.deadline - deadline if budget.timed else 0.0
         self.used[level.kind] = used + time.monotonic() - began - compiling
+        self._solved.append(outcome)
         return outcome
+
+    def proved_front(self, level: Level, seconds: float) -> tuple[Evaluation, ...] | None:
+        """The whole front, if the exact method finds it in these nominal `seconds`."""
+        outcome = self._known(level)
+        if not outcome and work(level) <= MOST_WORK:
+            outcome = self._exact(level, self.proof_budget(seconds))
+        return outcome.front if outcome and outcome.complete else None
+
+    def proof_budget(self, seconds: float) -> Budget:
+        """Nominal `seconds` of work, within half the time limit."""
+        return self.stop.restarted(max(self.time_limit / 2, 1)).part(work=seconds)
 
     def explanation_budget(self) -> Budget:
         return self.stop.restarted(min(max(self.time_limit / 2, 1), EXPLANATION_SECONDS))
 
     def search(self, level: Level, budget: Budget, effort: float = 1.0) -> list[Evaluation]:
+        """What the algorithm finds, checked. On a large level the annealer starts from constructed
+        allocations; where it could hardly add to them, they are the result."""
+        own, starts = self.name in ("auto", "exact", "memetic"), []
+        if own and len(level.items) > CONSTRUCTED_ABOVE:
+            began = time.monotonic()
+            starts = [evaluate(level, places) for places in constructed(level)]
+            budget.deadline += time.monotonic() - began
+            asked = self.name == "memetic" or self.parameters
+            if len(level.items) > _ANNEALED_UP_TO and not asked and non_dominated(starts):
+                return starts
+            if len(level.items) * len(level.bins) > _MOST_CELLS and not asked:
+                return starts
+
         from jaxopt_ima.solving.search import configured, search
 
         algorithm = "memetic" if self.name in ("auto", "exact") else self.algorithm
         algorithm = configured(algorithm, self.parameters, level, budget.timed, effort)
-        return [evaluate(level, row) for row in search(self.key, level, algorithm, budget, self.progress)]
+        rows = search(
+            self.key, level, algorithm, budget, self.progress, [found.allocation for found in starts]
+        )
+        return [*starts, *(evaluate(level, row) for row in rows)]
+
+    def _known(self, level: Level) -> Outcome | None:
+        return next((outcome for outcome in self._solved if outcome.level == level), None)
 
     def _solve(self, level: Level, budget: Budget, share: float) -> Outcome:
         if proof := quick_proof(level):

@@ -67,10 +67,13 @@ def read_allocation(
         try:
             solution = _solution(document)
             saved = {kind: str(number) for kind, number in document.get("picked", {}).items()}
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             raise InputError(f"{path}: not a solution as `solve` saves it ({error!r})") from None
         chosen = choose(solution, {**saved, **(picks or {})})
-        document = {"version": document.get("version", 1), **allocation_of(solution, chosen)}
+        # The saved pick has its windows, which a later version might build otherwise.
+        design = document.get("design") if chosen == choose(solution, saved) else None
+        design = design if isinstance(design, dict) else allocation_of(solution, chosen)
+        document = {"version": document.get("version", 1), **design}
     elif picks:
         raise InputError(f"{path}: --pick needs the fronts in a solution.json, and this is one allocation")
     return validated(system, document, str(path), earlier=earlier), solution
@@ -80,11 +83,15 @@ def _solution(document: Mapping[str, Any]) -> Solution:
     def level(kind: str) -> LevelSolution | None:
         if (part := document.get(kind)) is None:
             return None
-        cost = LEVELS[kind].cost_name
+        periodic = any("headroom" in point for point in part["front"])
         front = tuple(
-            Point(float(point["utilization"]), float(point[cost]), dict(point["allocation"]))
+            Point(
+                float(point["utilization"]),
+                1 / point["headroom"] if periodic else float(point[LEVELS[kind].cost_name]),
+                dict(point["allocation"]),
+            )
             for point in part["front"]
         )
-        return LevelSolution(kind, part["status"], str(part.get("method", "")), front)
+        return LevelSolution(kind, part["status"], str(part.get("method", "")), front, periodic=periodic)
 
     return Solution(level("tasks"), level("partitions"))

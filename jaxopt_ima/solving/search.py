@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,6 +16,8 @@ from jaxopt_ima.algorithms.base import Algorithm, Front, advance
 from jaxopt_ima.algorithms.memetic import MOVES, Memetic, seconds_a_generation
 from jaxopt_ima.problems.allocation import AllocationProblem, from_level
 from jaxopt_ima.solving.budget import Budget
+from jaxopt_ima.solving.construction import CONSTRUCTED_ABOVE
+from jaxopt_ima.solving.exact.parts import Places
 from jaxopt_ima.spec.level import Level
 from jaxsweep.errors import InputError
 from jaxsweep.registry import require_parameters
@@ -24,6 +26,8 @@ from jaxsweep.ui.terminal import progress_bar
 _CHUNK_SECONDS = 0.1  # between two looks at the clock and at Ctrl-C
 _MIGRATION_SECONDS = 0.05  # nominal ones between two migrations
 _ISLANDS = 2  # on any machine, so that the number of cores doesn't change a result
+_LARGE_LEVEL_SECONDS = 2.5
+_CHECKED_ITEMS = 100_000  # in all the points of a front: a second or two of exact analysis
 _UNLIMITED = 2**31 - 1
 
 
@@ -42,7 +46,9 @@ def configured(
     return ALGORITHMS.build(algorithm, {**chosen, **parameters})
 
 
-def search(key: Any, level: Level, algorithm: Algorithm, budget: Budget, show: bool) -> np.ndarray:
+def search(
+    key: Any, level: Level, algorithm: Algorithm, budget: Budget, show: bool, starts: Sequence[Places] = ()
+) -> np.ndarray:
     """Allocations (n, items) that the kernel holds to be its front, or else its least-violating one.
 
     Against a clock, the algorithm is told after each chunk how many generations the time will allow, so that
@@ -52,7 +58,7 @@ def search(key: Any, level: Level, algorithm: Algorithm, budget: Budget, show: b
     kind = _Islands if isinstance(algorithm, Memetic) else _SingleRun
     key = np.uint32(key) if isinstance(key, int) else key
     run = kind(key, from_level(level), algorithm.replace(generations=most))
-    state = run.advance(run.start(), most, 0)
+    state = run.advance(run.start(np.array(starts, np.int32) if starts else None), most, 0)
     budget.deadline += time.monotonic() - began
     budget = budget.with_grace()
 
@@ -79,14 +85,19 @@ def search(key: Any, level: Level, algorithm: Algorithm, budget: Budget, show: b
 
 
 def _memetic_sizes(level: Level, effort: float) -> dict[str, int]:
-    """`Memetic`'s sizes for a level: about √items / 2 seconds on two cores, from 1 to 15."""
+    """`Memetic`'s sizes for a level: about √items / 2 seconds on two cores, from 1 to 10.
+
+    A level with a constructed start gets less: more time adds little there, and a large system waits for two.
+    """
     items, bins = len(level.items), len(level.bins)
     lanes = 1 << (min(max(2048 // (items + bins), 4), 64).bit_length() - 1)
-    generations = min(max(items**0.5 / 2, 1), 15) / seconds_a_generation(lanes, items, bins)
+    seconds = _LARGE_LEVEL_SECONDS if items > CONSTRUCTED_ABOVE else min(max(items**0.5 / 2, 1), 10)
+    generations = seconds / seconds_a_generation(lanes, items, bins)
     generations /= 1 + level.periodic + bool(level.timing and level.together) / 2  # these moves cost more
     # However large the level, each item gets its turn often enough to find a place.
-    generations = round(effort * max(generations, 20 * items / MOVES))
-    return {"population_size": _ISLANDS * lanes, "generations": generations, "archive_size": 256}
+    generations = round(effort * max(generations, 20 * min(items, CONSTRUCTED_ABOVE) / MOVES))
+    archive_size = min(_CHECKED_ITEMS // items + 2, 256)
+    return {"population_size": _ISLANDS * lanes, "generations": generations, "archive_size": archive_size}
 
 
 class _SingleRun:
@@ -95,8 +106,8 @@ class _SingleRun:
     def __init__(self, key: Any, problem: AllocationProblem, algorithm: Algorithm) -> None:
         self.key, self.problem, self.algorithm = key, problem, algorithm
 
-    def start(self) -> Any:
-        return _start(self.key, None, self.problem, self.algorithm), None
+    def start(self, rows: np.ndarray | None) -> Any:
+        return _start(self.key, None, self.problem, self.algorithm, rows), None
 
     def chunk(self, seconds_a_step: float) -> int:
         return max(int(_CHUNK_SECONDS / max(seconds_a_step, 1e-5)), 1)
@@ -119,8 +130,10 @@ class _Islands(_SingleRun):
         lanes = max(-(-algorithm.population_size // _ISLANDS), 4)
         super().__init__(key, problem, algorithm.replace(population_size=lanes))
 
-    def start(self) -> Any:
-        return [(_start(self.key, index, self.problem, self.algorithm), None) for index in range(_ISLANDS)]
+    def start(self, rows: np.ndarray | None) -> Any:
+        return [
+            (_start(self.key, index, self.problem, self.algorithm, rows), None) for index in range(_ISLANDS)
+        ]
 
     def chunk(self, seconds_a_step: float) -> int:
         nominal = seconds_a_generation(self.algorithm.population_size, self.problem.items, self.problem.bins)
@@ -143,9 +156,10 @@ class _Islands(_SingleRun):
 
 
 @jax.jit
-def _start(key: Any, island: int | None, problem: AllocationProblem, algorithm: Algorithm) -> Any:
+def _start(key: Any, island: int | None, problem: AllocationProblem, algorithm: Algorithm, rows: Any) -> Any:
     key = jax.random.key(key) if key.shape == () and key.dtype == np.uint32 else key
-    return algorithm.init(key if island is None else jax.random.fold_in(key, island), problem)
+    state = algorithm.init(key if island is None else jax.random.fold_in(key, island), problem)
+    return state if rows is None else algorithm.start_from(state, problem, problem.to_columns(rows)[0])
 
 
 @jax.jit

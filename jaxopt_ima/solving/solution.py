@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from jaxopt_ima.spec.level import LEVELS
+from jaxopt_ima.spec.level import INVERSE_HEADROOM, LEVELS, reported
 
 Status = Literal["optimal", "feasible", "infeasible", "unknown"]
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Point:
     """One allocation that keeps every rule, with its objectives as the exact check computed them."""
 
     utilization: float
-    cost: float  # mean finish time for tasks, communication delay for partitions
+    cost: float  # minimised: mean finish time or 1 / headroom for tasks, communication delay for partitions
     allocation: dict[str, str]
 
 
@@ -32,7 +32,7 @@ class Addition:
     """More capacity for one partition or node."""
 
     name: str
-    field: Literal["frame", "memory"]
+    field: str  # "frame", "memory" or the name of a resource
     amount: float
 
 
@@ -43,7 +43,7 @@ class WhyNot:
     reason: str  # the proof in a sentence, or what was tried
     items: tuple[str, ...] = ()  # a small set of tasks or partitions, proved not to fit under `rules`
     rules: tuple[str, ...] = ()
-    additions: tuple[Addition, ...] = ()  # all of these together admit an allocation
+    additions: tuple[Addition, ...] = ()  # with all of these together, a whole design passes `check`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,24 +59,31 @@ class LevelSolution:
     why_not: WhyNot | None = None
     note: str = ""  # what else a reader should know, such as that the search was cut short
     seconds: float = dataclasses.field(default=0.0, compare=False)
+    periodic: bool = False  # whether `cost` is 1 / headroom
 
     @property
     def cost_name(self) -> str:
-        return LEVELS[self.level].cost_name
+        """What `cost` is."""
+        return INVERSE_HEADROOM if self.periodic else LEVELS[self.level].cost_name
+
+    def objectives(self, utilization: float, cost: float) -> dict[str, float]:
+        """Both by name, as users see them: headroom, and not its inverse."""
+        return dict([("utilization", utilization), reported(self.cost_name, cost)])
 
     def document(self) -> dict[str, Any]:
         """This level's part of `solve --json`. It holds no times, so that equal runs print equal text."""
-        names = ("utilization", self.cost_name)
         document: dict[str, Any] = {
             "status": self.status,
             "method": self.method,
             "front": [
-                {"utilization": point.utilization, self.cost_name: point.cost, "allocation": point.allocation}
+                self.objectives(point.utilization, point.cost) | {"allocation": point.allocation}
                 for point in self.front
             ],
         }
         if self.lower_bounds:
-            document["lower_bounds"] = dict(zip(names, self.lower_bounds))
+            document["lower_bounds"] = self.objectives(*self.lower_bounds)
+        if self.lower_bounds and self.periodic:
+            document["upper_bounds"] = {"headroom": document["lower_bounds"].pop("headroom")}
         if self.closest:
             document["least_violating"] = dataclasses.asdict(self.closest)
         if self.why_not:
@@ -91,12 +98,13 @@ class Solution:
     """What `solve` found on each level: a status, a front and lower bounds.
 
     A level that the system lacks is None, and iterating gives those that it has.
-    Any point of one front may be combined with any point of the other, also under `replicas`.
+    Any point of one front may be combined with any point of the other: each such design passes `check`.
     """
 
     tasks: LevelSolution | None
     partitions: LevelSolution | None
     interrupted: bool = False  # Ctrl-C ended the search early
+    assumptions: tuple[str, ...] = ()  # what `optimal`, `infeasible` and the bounds rest on, in words
 
     def __iter__(self) -> Iterator[LevelSolution]:
         return (level for level in (self.tasks, self.partitions) if level is not None)
@@ -108,4 +116,9 @@ class Solution:
     def document(self) -> dict[str, Any]:
         """What `solve --json` prints."""
         levels = {level.level: level.document() for level in self}
-        return {"version": FORMAT_VERSION, **levels, "interrupted": self.interrupted}
+        return {
+            "version": FORMAT_VERSION,
+            **levels,
+            "interrupted": self.interrupted,
+            "assumptions": list(self.assumptions),
+        }

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxopt_ima.algorithms import ALGORITHMS
-from jaxopt_ima.solving import why_not
 from jaxopt_ima.solving.both_levels import solve_levels
 from jaxopt_ima.solving.budget import interruptible
-from jaxopt_ima.solving.exact import milp
+from jaxopt_ima.solving.coupling import Coupling, Origin, limited
 from jaxopt_ima.solving.exact.dynamic_programme import MOST_WORK, work
 from jaxopt_ima.solving.exact.lower_bounds import lower_bounds
-from jaxopt_ima.solving.level_solver import LevelSolver, Outcome, non_dominated
-from jaxopt_ima.solving.solution import Closest, LevelSolution, Point, Solution, WhyNot
-from jaxopt_ima.spec.checker import evaluate
+from jaxopt_ima.solving.explanation import explained
+from jaxopt_ima.solving.level_solver import LevelSolver, Outcome
+from jaxopt_ima.solving.solution import LevelSolution, Point, Solution
+from jaxopt_ima.spec.assumptions import assumptions
 from jaxopt_ima.spec.level import LEVELS, Level, kinds_of
 from jaxsweep.errors import InputError, suggest
 
@@ -27,8 +26,6 @@ if TYPE_CHECKING:
     from jaxopt_ima.algorithms.base import Algorithm
     from jaxopt_ima.spec.system import System
 
-_SMALL = 600  # items × bins up to which the least-violating allocation is sought without a kernel
-
 
 def solve(
     key: Array | int,
@@ -37,7 +34,7 @@ def solve(
     *,
     parameters: Mapping[str, Any] | None = None,
     time_limit: float | None = None,
-    origin: Mapping[str, Mapping[str, str]] | None = None,
+    origin: Origin | None = None,
     max_moves: int | None = None,
     progress: bool = False,
 ) -> Solution:
@@ -70,12 +67,13 @@ def solve(
         raise InputError(f"unknown algorithm {name!r}: {suggest(name, names)}")
     _check_arguments(key, system, time_limit, origin, max_moves)
     parameters = {field: value for field, value in (parameters or {}).items() if value is not None}
-    levels = [LEVELS[kind].build(system) for kind in kinds_of(system)]
-    for index, level in enumerate(levels):
-        if origin and origin.get(level.kind):
-            old = level.indexed(origin[level.kind])
-            levels[index] = dataclasses.replace(level, origin=old, max_moves=max_moves)
-        if name == "exact" and work(levels[index]) > MOST_WORK:
+    coupling = Coupling(system, origin, max_moves) if system.tasks and system.nodes else None
+    if coupling:
+        levels = [coupling.tasks, coupling.nodes]
+    else:
+        levels = [limited(LEVELS[kind].build(system), origin, max_moves) for kind in kinds_of(system)]
+    for level in levels:
+        if name == "exact" and work(level) > MOST_WORK:
             size = f"{len(level.items)} {level.kind} on {len(level.bins)} {LEVELS[level.kind].bins}"
             raise InputError(f"too large for exact: {size}, where about 19 on 10 is the limit; use auto")
     if parameters or not isinstance(algorithm, str):
@@ -86,10 +84,13 @@ def solve(
     with interruptible() as stop:
         seed = int(key) if isinstance(key, numbers.Integral) else key
         solver = LevelSolver(seed, algorithm, name, parameters, time_limit or math.inf, progress, stop)
-        outcomes = solve_levels(solver, levels)
-        frames_fixed = any(partition.period for partition in system.partitions)
-        named = {outcome.level.kind: _named(solver, outcome, frames_fixed) for outcome in outcomes}
-        return Solution(named.get("tasks"), named.get("partitions"), stop.interrupt.is_set())
+        outcomes = solve_levels(solver, coupling) if coupling else [solver.solve(levels[0])]
+        bounding = [coupling.relaxed_tasks, coupling.nodes] if coupling else levels
+        named = {level.kind: _named(solver, outcome, level) for outcome, level in zip(outcomes, bounding)}
+        if not all(outcome.front for outcome in outcomes):
+            named = explained(solver, system, outcomes, named, origin, max_moves)
+        assumed = (*assumptions(system), *_proof_assumptions(coupling))
+        return Solution(named.get("tasks"), named.get("partitions"), stop.interrupt.is_set(), assumed)
 
 
 def _check_arguments(key: Any, system: Any, time_limit: Any, origin: Any, max_moves: Any) -> None:
@@ -102,55 +103,35 @@ def _check_arguments(key: Any, system: Any, time_limit: Any, origin: Any, max_mo
         raise InputError(f"solve takes a System, as load() gives, not a {type(system).__name__}")
     if time_limit is not None and not (isinstance(time_limit, numbers.Real) and float(time_limit) > 0):
         raise InputError(f"the time limit must be a number of seconds above 0, not {time_limit!r}")
-    if origin and not origin.keys() <= LEVELS.keys():
+    if origin and not origin.keys() <= {*LEVELS, "budgets", "frames", "windows"}:
         raise InputError("origin must look like {'tasks': {'t1': 'p5'}, 'partitions': {'p1': 'n2'}}")
     if max_moves is not None and not (isinstance(max_moves, int) and max_moves >= 0 and origin is not None):
         raise InputError(f"max_moves needs an origin, and must be a whole number from 0, not {max_moves!r}")
 
 
-def _named(solver: LevelSolver, outcome: Outcome, frames_fixed: bool) -> LevelSolution:
-    level, seconds = outcome.level, solver.used.get(outcome.level.kind, 0.0)
-    result = LevelSolution(level.kind, outcome.status, outcome.method, note=outcome.note, seconds=seconds)
-    if not outcome.front:
-        closest, reasons = _explained(solver, outcome, frames_fixed and level.kind == "partitions")
-        return dataclasses.replace(result, closest=closest, why_not=reasons)
+def _proof_assumptions(coupling: Coupling | None) -> Iterator[str]:
+    if coupling and any(task.period or not task.at_window for task in coupling.system.tasks):
+        yield (
+            "Proofs and bounds hold for the stated budgets, on the windows that `check` builds. A table of "
+            "your own, with more and shorter windows, may serve a task better."
+        )
+    elif coupling and not coupling.fixed_supply:
+        yield "Proofs and bounds hold for the stated budgets, on the windows that `check` builds."
+
+
+def _named(solver: LevelSolver, outcome: Outcome, bounding: Level) -> LevelSolution:
+    """`bounding` is a relaxation of the level, whatever the other level does."""
+    level, bounds = outcome.level, None
     front = tuple(Point(*found.objectives, level.named(found.allocation)) for found in outcome.front)
-    ends = front[0].utilization, front[-1].cost
-    bounds = ends if outcome.complete else lower_bounds(_without_replicas(level))
-    return dataclasses.replace(result, front=front, lower_bounds=bounds)
-
-
-def _without_replicas(level: Level) -> Level:
-    """Bounds must hold wherever the replicas lie."""
-    own = len(level.separate) - level.separate_rules.count("replicas")  # these come last
-    return dataclasses.replace(
-        level, separate=level.separate[:own], separate_rules=level.separate_rules[:own]
+    if front:
+        bounds = (front[0].utilization, front[-1].cost) if outcome.complete else lower_bounds(bounding)
+    return LevelSolution(
+        level.kind,
+        outcome.status,
+        outcome.method,
+        front,
+        bounds,
+        note=outcome.note,
+        seconds=solver.used.get(level.kind, 0.0),
+        periodic=level.periodic,
     )
-
-
-def _explained(solver: LevelSolver, outcome: Outcome, frames_fixed: bool) -> tuple[Closest | None, WhyNot]:
-    level, proof = outcome.level, outcome.proof
-    candidates = [outcome.closest] if outcome.closest else []
-    if not candidates and len(level.items) * len(level.bins) <= _SMALL:
-        candidates.append(why_not.nearest(level, solver.explanation_budget()))
-    elif not candidates:
-        timed = solver.time_limit < math.inf
-        budget = solver.explanation_budget() if timed else solver.stop.restarted(math.inf)
-        candidates += solver.search(level, budget, effort=0.2)
-    budget = solver.explanation_budget()
-    if relaxed := milp.least_overload(budget.part(0.3), level):
-        candidates.append(evaluate(level, relaxed))
-    # An allocation that these stumble on is not the result of the method that was asked for.
-    nearest = min((one for one in candidates if not one.feasible), key=lambda one: one.severity, default=None)
-    closest = None
-    if nearest:
-        closest = Closest(level.named(nearest.allocation), tuple(rule.message for rule in nearest.violations))
-    if non_dominated(candidates):
-        reason = f"{outcome.method} found no allocation in its budget, but there is one; try auto"
-        return closest, WhyNot(reason)
-    additions = why_not.additions(level, candidates, frames_fixed)
-    if proof is None:
-        reason = "the search found no allocation, and no proof that there is none; more time may help"
-        return closest, WhyNot(reason, additions=additions)
-    items, rules = why_not.conflict(level, proof, budget) if proof.items else ((), ())
-    return closest, WhyNot(proof.reason, items, rules, additions)

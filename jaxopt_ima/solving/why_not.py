@@ -1,21 +1,16 @@
-"""Explain a level that has no allocation: a small conflict, and capacity that would end it."""
+"""Explain a level that has no allocation: a small conflict, and the allocation that breaks least."""
 
 import dataclasses
-import decimal
 from collections.abc import Callable, Iterator, Sequence
-from fractions import Fraction
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from jaxopt_ima.solving.budget import Budget, BudgetExhausted
 from jaxopt_ima.solving.exact import milp
 from jaxopt_ima.solving.exact.dynamic_programme import exact_front, work
 from jaxopt_ima.solving.exact.parts import move_limit, only
 from jaxopt_ima.solving.exact.proofs import Proof, listed, quick_proof
-from jaxopt_ima.solving.solution import Addition
-from jaxopt_ima.spec.checker import Evaluation, evaluate, plain
+from jaxopt_ima.spec.checker import Evaluation, evaluate
 from jaxopt_ima.spec.level import LEVELS, Level
-from jaxopt_ima.spec.response import in_time
-from jaxopt_ima.spec.supply import Supply
 
 Entry = TypeVar("Entry")
 Rule = tuple[str, int]  # its kind, and the index of the group or item
@@ -50,15 +45,6 @@ def conflict(level: Level, proof: Proof, budget: Budget) -> tuple[tuple[str, ...
     part = only(level, items)
     rules = _deletion_filter(tuple(_rules(part)), lambda kept: proved(_with_rules(part, kept)), budget)
     return part.items, tuple(_in_words(part, *rule) for rule in rules)
-
-
-def additions(level: Level, candidates: Sequence[Evaluation], frames_fixed: bool) -> tuple[Addition, ...]:
-    """The least capacity, as a share of what there is, that makes one of `candidates` feasible.
-
-    A node's frame is `frames_fixed` if periods must divide it; lengthening it would then be no remedy.
-    """
-    remedies = [remedy for candidate in candidates if (remedy := _remedy(level, candidate, frames_fixed))]
-    return min(remedies, key=lambda remedy: remedy[0])[1] if remedies else ()
 
 
 def nearest(level: Level, budget: Budget) -> Evaluation:
@@ -96,30 +82,27 @@ def _rules(level: Level) -> Iterator[Rule]:
     yield from (("separate", index) for index in range(len(level.separate)))
     yield from (("together", index) for index in range(len(level.together)))
     yield from (("allowed", item) for item, row in enumerate(level.allowed or ()) if not all(row))
-    kinds = {
-        "moves": move_limit(level) is not None,
-        "deadlines": level.timing,
-        "memory": level.has_memory,
-        "time": True,
-    }
-    yield from ((kind, 0) for kind, present in kinds.items() if present)
+    yield from [("moves", 0)] * (move_limit(level) is not None) + [("deadlines", 0)] * bool(level.timing)
+    used = [index for index, resource in enumerate(level.resources) if any(map(any, resource.demand))]
+    yield from (("resource", index) for index in reversed(used))
 
 
 def _with_rules(level: Level, kept: Sequence[Rule]) -> Level:
     rules, bins = set(kept), len(level.bins)
     separate = [index for kind, index in kept if kind == "separate"]
-    time, memory = (
-        resource
-        if (name, 0) in rules
-        else dataclasses.replace(resource, capacity=(sum(map(max, resource.demand)),) * bins)
-        for name, resource in (("time", level.time), ("memory", level.memory))
+    resources = tuple(
+        own
+        if ("resource", index) in rules
+        else dataclasses.replace(own, capacity=(sum(map(max, own.demand)),) * bins)
+        for index, own in enumerate(level.resources)
     )
     allowed = tuple(
         row if ("allowed", item) in rules else (True,) * bins for item, row in enumerate(level.allowed or ())
     )
     return dataclasses.replace(
         level,
-        resources=(time, memory),
+        resources=resources,
+        periodic=level.periodic and ("deadlines", 0) in rules,
         timing=level.timing if ("deadlines", 0) in rules else None,
         separate=tuple(level.separate[index] for index in separate),
         separate_rules=tuple(level.separate_rules[index] for index in separate),
@@ -139,51 +122,6 @@ def _in_words(level: Level, kind: str, index: int) -> str:
         return f"{why}: {level.items[index]} " + (f"only in {bins}" if bins else "suits no node's frame")
     if kind == "moves":
         return f"at most {level.max_moves} may move"
-    return "the deadlines" if kind == "deadlines" else f"the {LEVELS[level.kind].bins}' {kind}"
-
-
-def _remedy(
-    level: Level, evaluation: Evaluation, frames_fixed: bool
-) -> tuple[Fraction, tuple[Addition, ...]] | None:
-    """What must be added for this allocation to hold, and its sum as shares; None if capacity won't do."""
-    curable = {"memory", *(() if frames_fixed else ("time",)), *(("deadline",) if level.periodic else ())}
-    if any(violation.rule not in curable for violation in evaluation.violations):
-        return None
-    total, found = Fraction(0), []
-    for bin_, name in enumerate(level.bins):
-        for resource, loads in ((level.time, evaluation.time_loads), (level.memory, evaluation.memory_loads)):
-            size = resource.size[bin_] * resource.unit[bin_]
-            needed = loads[bin_] * size / resource.limit[bin_]
-            if resource is level.time and level.periodic and level.timing:
-                period = level.timing.supplies[bin_].period * level.timing.unit
-                needed = max(needed, _least_supply(level, bin_, evaluation.members[bin_]) * level.timing.unit)
-                if needed > max(period, size) or (needed > size >= period):
-                    return None
-            if needed > size:
-                total += needed / size - 1
-                field: Literal["frame", "memory"] = "frame" if resource is level.time else "memory"
-                found.append(Addition(name, field, _rounded_up(needed - size)))
-    return total, tuple(found)
-
-
-def _least_supply(level: Level, bin_: int, tasks: Sequence[int]) -> int:
-    """The shortest window in which these periodic tasks are in time; past the period if there is none."""
-    timing = level.timing
-    assert timing is not None
-
-    own, held = timing.supplies[bin_], [timing.tasks[task] for task in tasks]
-
-    def suffices(budget: int) -> bool:
-        return in_time(held, Supply.whole(budget * own.unit, own.period * own.unit).rescaled(own.unit))
-
-    low, high = own.budget, own.period + 1
-    while low < high:  # the numbers may be too large for `bisect`
-        middle = (low + high) // 2 if low > own.budget else low
-        low, high = (low, middle) if suffices(middle) else (middle + 1, high)
-    return low
-
-
-def _rounded_up(amount: Fraction) -> float:
-    """To a decimal that a float prints exactly."""
-    with decimal.localcontext(prec=12, rounding=decimal.ROUND_CEILING):
-        return plain(Fraction(decimal.Decimal(amount.numerator) / amount.denominator))
+    if kind == "resource":
+        return f"the {LEVELS[level.kind].bins}' {level.resources[index].name}"
+    return "the deadlines"

@@ -71,7 +71,8 @@ def small_level(seed):
 
 
 def every_feasible(level):
-    allocations = itertools.product(range(len(level.bins)), repeat=len(level.items))
+    rows = level.allowed or [[True] * len(level.bins)] * len(level.items)
+    allocations = itertools.product(*(itertools.compress(itertools.count(), row) for row in rows))
     return [found for allocation in allocations if (found := evaluate(level, allocation)).feasible]
 
 

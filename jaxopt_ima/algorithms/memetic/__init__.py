@@ -26,6 +26,7 @@ from jaxsweep.pytree import traced
 
 _SHORT_SHARE, _LONG_SHARE = 0.06, 0.6  # of the generations that are left, at most, for a round
 _FEWEST_UNITS = 16  # a smaller problem gets rounds as long as this one's, or its lanes would never mix
+_LARGE, _LARGE_START = 500, 0.7  # with more items no round is long enough to rebuild: lanes start this cool
 _LATEST_START = 0.6, 0.9  # along the cooling: of a round that is long enough to rebuild, and of a shorter one
 
 
@@ -102,7 +103,7 @@ class Memetic(Algorithm):
         # Once the few large delays are saved, the small ones that remain set the scale.
         cold = self.cold * jnp.minimum((state.lanes.cost + 1) / (problem.items * space.cost_scale), 1)
         temperature = schedule.temperature_factor * self.hot * jnp.exp(progress * jnp.log(cold / self.hot))
-        target, cost_weight = rounds.current_targets(schedule, state.archive)
+        target, cost_weight = rounds.current_targets(space, schedule, state.archive)
         adaptation_rate = schedule.adaptation_factor * self.haste
         controls = Controls(target, cost_weight, temperature, progress, adaptation_rate)
         lanes, found = anneal(draws, space, state.lanes, state.archive, controls)
@@ -121,7 +122,7 @@ class Memetic(Algorithm):
 
     def _new_round(self, state: MemeticState, problem: AllocationProblem, draws: Draws) -> MemeticState:
         archive, shape = state.archive, (self.population_size, 1)
-        first, left = state.done == 0, self.generations - state.done
+        first, left = (state.done == 0) & jnp.isinf(archive.violation), self.generations - state.done
         quantile = (jnp.arange(shape[0])[:, None] + draws.uniform(shape)) / shape[0]
         target, member = rounds.draw_targets(draws, archive, quantile)
         leader, units, short = problem.leader, jnp.float32(problem.items), first
@@ -145,9 +146,11 @@ class Memetic(Algorithm):
         starts = jnp.where(first, rounds.initial_allocations(draws, problem, shape[0]).T, starts)
         # A round too short to find again what the archive holds is heated less.
         latest_start = jnp.where(4 * length > jnp.minimum(longest, state.done), *_LATEST_START)
+        earliest_start = jnp.where(first, 0, _LARGE_START * (problem.items > _LARGE))
         schedule = rounds.RoundSchedule(
             target=jnp.where(archive.violation > 0, rounds.initial_targets(space, quantile), target),
-            start=jnp.where(first, 0, latest_start) * draws.uniform(shape),
+            start=earliest_start
+            + product(jnp.where(first, 0, latest_start) * (1 - earliest_start), draws.uniform(shape)),
             temperature_factor=jnp.exp2(2 * draws.uniform(shape) - 1),  # from ½ to 2
             adaptation_factor=jnp.exp2(4 * draws.uniform(shape) - 2),  # from ¼ to 4
         )

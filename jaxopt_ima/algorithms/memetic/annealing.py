@@ -13,10 +13,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_ima.algorithms.archive import Archive
-from jaxopt_ima.algorithms.memetic.landscape import Landscape
-from jaxopt_ima.algorithms.memetic.lanes import LaneState, excess_moves, per_bin, unpack, violation
-from jaxopt_ima.algorithms.memetic.moves import move
-from jaxopt_ima.algorithms.memetic.rows import as_float, as_int, at, max_int, pack
+from jaxopt_ima.algorithms.memetic.landscape import Landscape, items_a_bin
+from jaxopt_ima.algorithms.memetic.lanes import BinState, LaneState, excess_moves, per_bin, unpack, violation
+from jaxopt_ima.algorithms.memetic.moves import Target, move
+from jaxopt_ima.algorithms.memetic.rows import as_float, as_int, at, max_and_argmax, max_int, pack
+from jaxopt_ima.problems.arrays import product
 from jaxopt_ima.problems.draws import Draws
 
 MOVES = 128  # that each lane tries in a generation
@@ -37,7 +38,7 @@ Incumbent = tuple[Array, Array]  # each lane's best places, and their merit
 class Controls(NamedTuple):
     """(lanes, 1) each, for one generation."""
 
-    target: Array  # the utilization to stay below
+    target: Target
     cost_weight: Array
     temperature: Array  # in typical costs of a move
     progress: Array  # of the cooling, from 0 to 1
@@ -49,7 +50,7 @@ def anneal(
 ) -> tuple[LaneState, Array]:
     """The lanes after `MOVES` moves, and the allocations (lanes, items) on their ways that add most."""
     target, cost_weight, temperature, progress, adaptation_rate = controls
-    items, bins, size = space.problem.items, space.problem.bins, len(target)
+    items, bins, size = space.problem.items, space.problem.bins, len(temperature)
     inverse_temperature = cost_weight / (temperature * space.cost_scale)
     rate = adaptation_rate * (_ADAPT_EVERY / max(bins, _ADAPT_EVERY))  # a move reaches few of many bins
 
@@ -83,7 +84,7 @@ def anneal(
         incumbent = jnp.where(merit > record, state.place, places), jnp.maximum(merit, record)
         weights = (
             _adapted(state.violation_weight, violation(space, state), *for_rules),
-            _adapted(state.target_weight, state.utilization - target, *for_target),
+            _adapted(state.target_weight, _above_target(state, target), *for_target),
         )
         moves_weight = _adapted(lanes.moves_weight, excess_moves(space, lanes.num_moved), *for_moves)
         bin_state = lanes.bin_state.at[:, -2:].set(pack(weights))
@@ -95,6 +96,11 @@ def anneal(
     start = lanes, (unpack(lanes.bin_state).place, _merit(space, lanes, *front))
     (lanes, (places, _)), _ = jax.lax.scan(move_and_adapt, start, drawn)
     return lanes, places[:, :items]
+
+
+def _above_target(bins: BinState, target: Target) -> Array:
+    above = bins.utilization - target.utilization
+    return above if target.lateness is None else jnp.maximum(above, bins.lateness - target.lateness)
 
 
 def _adapted(weight: Array, excess: Array, up: Array, down: Array, max_weight: ArrayLike) -> Array:
@@ -109,7 +115,10 @@ def _merit(space: Landscape, lanes: LaneState, utilizations: Array, costs: Array
     """
     bins = per_bin(space, lanes)
     used = as_float(max_int(as_int(bins.utilization)))
-    factors = jnp.maximum(utilizations * (1 / (used + 1e-30)), (costs + 1e-3) * (1 / (lanes.cost + 1e-3)))
+    cost = lanes.cost
+    if space.problem.by_headroom:
+        cost = 1 + product(max_and_argmax(bins.lateness)[0], 1 / items_a_bin(space))
+    factors = jnp.maximum(utilizations * (1 / (used + 1e-30)), (costs + 1e-3) * (1 / (cost + 1e-3)))
     by_bin = jnp.ceil(jnp.minimum(violation(space, bins), 1e3) * 256).astype(jnp.int32)
     total = by_bin.sum(axis=1, keepdims=True) + 256 * excess_moves(space, lanes.num_moved)
     return jnp.where(total > 0, -total, -max_int(-as_int(factors)))

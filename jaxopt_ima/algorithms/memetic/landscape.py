@@ -7,21 +7,23 @@ its `interaction`, and a bin through the sum over its units: the gain table of K
 partitioning, or the conflict table of TabuCol. Equation numbers are those of the MSQ-MODE paper.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_ima.algorithms.memetic.rows import as_float, at, pack, pick, scatter_add
+from jaxopt_ima.algorithms.memetic.rows import Rows, as_float, at, pack, pick, scatter_add
 from jaxopt_ima.problems.allocation import AllocationProblem, Load
+from jaxopt_ima.problems.arrays import product
 
 COST, CONFLICTS = 0, 1  # the rows of `Interaction.pairs`
 _VECTOR_WIDTH = 16  # int32 in the widest vector registers; rows are padded to a multiple
 
 
 class ResourceTerms(NamedTuple):
-    """Time or memory."""
+    """One resource, such as time or memory."""
 
     demand: Array  # (1 or bins, width) of each unit
     capacity: Array  # (bins,)
@@ -30,13 +32,13 @@ class ResourceTerms(NamedTuple):
 
 
 class ItemData(NamedTuple):
-    """Of each item or dummy. All but the first two are 0 on the partition level."""
+    """Of each item or dummy. All but the first are 0 on the partition level."""
 
-    time: Array  # its unit's demand, in the first bin
-    memory: Array
+    demands: tuple[Array, ...]  # its unit's, of each resource, in the first bin
     wcet: Array
     cost: Array  # the same in units of cost
     period_class: Array
+    first_peer: Array  # it delays the other tasks from this one on
     successor: Array  # the next task of the same unit, or a dummy
     per_item: Array  # 1 / the mean interference from one task above it, to count lateness in items
 
@@ -53,8 +55,7 @@ class Landscape(NamedTuple):
 
     problem: AllocationProblem
     leader: Array  # (width,) who carries each item; a dummy carries itself
-    time: ResourceTerms
-    memory: ResourceTerms
+    resources: tuple[ResourceTerms, ...]  # time first
     item_data: Array  # (1, fields, width)
     conflicts: Array | None  # (width, width) int8: 1 where two units must be separate
     traffic: Array | None  # (width, width) the delay that two units save by sharing a node
@@ -99,8 +100,8 @@ def build_landscape(problem: AllocationProblem) -> Landscape:
     if problem.periodic is not None:
         releases = _padded(problem.periodic.releases, width)
 
-    time, memory = terms(problem.time), terms(problem.memory)
-    item_data = ItemData(time.demand[0], memory.demand[0], *[jnp.zeros(width, jnp.int32)] * 5)
+    resources = tuple(map(terms, problem.resources))
+    item_data = ItemData(tuple(own.demand[0] for own in resources), *[jnp.zeros(width, jnp.int32)] * 6)
     base_cost, cost_scale = jnp.int32(0), jnp.float32(1)
     if len(problem.delays):
         traffic = by_pair(problem.delay_pairs, problem.delays)
@@ -114,9 +115,8 @@ def build_landscape(problem: AllocationProblem) -> Landscape:
     return Landscape(
         problem=problem,
         leader=jnp.concatenate([leader, jnp.arange(items, width)]),
-        time=time,
-        memory=memory,
-        item_data=pack(field[None] for field in item_data),
+        resources=resources,
+        item_data=pack(field[None] for field in jax.tree.leaves(item_data)),
         conflicts=conflicts,
         traffic=traffic,
         releases=releases,
@@ -131,7 +131,26 @@ def build_landscape(problem: AllocationProblem) -> Landscape:
 def item_data(space: Landscape, unit: Array | None = None) -> ItemData:
     """Those of units (lanes, 1), or else of all, (1, width)."""
     *whole, per_item = jnp.unstack(space.item_data if unit is None else pick(space.item_data, unit), axis=1)
-    return ItemData._make([*whole, as_float(per_item)])
+    count = len(space.resources)
+    return ItemData._make([tuple(whole[:count]), *whole[count:], as_float(per_item)])
+
+
+def lateness(space: Landscape, interference: Rows, limits: Rows, task: ItemData) -> Array:
+    """How late tasks are at their best points, in items; negative if they are in time.
+
+    Where headroom counts, it is demand / supply − 1, times the items in a bin: that orders as headroom does.
+    """
+    if not space.problem.by_headroom:
+        return product(functools.reduce(jnp.minimum, map(jnp.subtract, interference, limits)), task.per_item)
+    shares = (
+        (delay - limit).astype(jnp.float32) / jnp.maximum(limit + task.wcet, 1)
+        for delay, limit in zip(interference, limits)
+    )
+    return product(functools.reduce(jnp.minimum, shares), items_a_bin(space))
+
+
+def items_a_bin(space: Landscape) -> float:
+    return space.problem.items / space.problem.bins
 
 
 def interaction(space: Landscape, unit: Array, own: ItemData) -> Interaction:
@@ -154,7 +173,10 @@ def _task_interaction(space: Landscape, task: Array, own: ItemData) -> tuple[Arr
     other, count = jnp.arange(len(space.leader))[None], space.problem.items
     below = (other > task) & (other < count)
     above = jnp.where((other < task) & (task < count), item_data(space).cost, 0)
-    interference = jnp.where(below, own.wcet, 0)[:, None]
+    delayed = below
+    if space.problem.periodic is not None and space.problem.periodic.first_peer is not None:
+        delayed = (other >= own.first_peer) & (other != task) & (other < count)
+    interference = jnp.where(delayed, own.wcet, 0)[:, None]
     if space.releases is not None:
         interference *= at(space.releases, own.period_class[:, 0])
     return jnp.where(below, own.cost, above), interference
@@ -180,10 +202,13 @@ def _padded(values: Array, width: int, filler: float = 0) -> Array:
 
 def _timing(problem: AllocationProblem, item_data: ItemData) -> tuple[ItemData, Array, Array]:
     """The tasks' data, the limits on their interference, and the cost if no two units shared a bin."""
-    wcet, items, width = problem.wcet, problem.items, len(item_data.time)
+    wcet, items, width = problem.wcet, problem.items, len(item_data.wcet)
     assert wcet is not None
     costs = (wcet + (1 << problem.cost_shift >> 1)) >> problem.cost_shift
+    costs *= not problem.by_headroom  # that is no sum over pairs: the lanes treat it as a second target
     if (test := problem.periodic) is not None:
+        if test.first_peer is not None:
+            item_data = item_data._replace(first_peer=_padded(test.first_peer, width))
         item_data = item_data._replace(period_class=_padded(test.period_class, width))
         limit = test.supply.transpose(2, 0, 1) - wcet[None, None]
         by_class = jax.ops.segment_sum(wcet, test.period_class, len(test.releases))

@@ -5,7 +5,9 @@ because XLA updates such copies several times as fast as it looks values up. Flo
 axis, since the order of such a sum depends on the size of the batch.
 """
 
-from typing import NamedTuple
+import functools
+import operator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,21 +27,18 @@ class BinState(NamedTuple):
     """The state of an item's bin: first the integers, then the floats."""
 
     place: Array  # which bin it is
-    time: Array  # its load
-    memory: Array
-    time_capacity: Array
-    memory_capacity: Array
+    loads: tuple[Array, ...]  # of each resource
+    capacities: tuple[Array, ...]
     conflicts: Array  # pairs that should be separate
     critical_task: Array  # the task with the least slack
     lateness: Array  # of that task, in items; negative if it is in time
-    time_rate: Array
-    memory_rate: Array
+    rates: tuple[Array, ...]  # the utilization that a load of 1 adds
     violation_weight: Array  # the penalty for breaking a rule by one item's worth, in temperatures
-    target_weight: Array  # and for passing the lane's target utilization by that much
+    target_weight: Array  # and for passing the lane's targets by that much
 
     @property
     def utilization(self) -> Array:
-        return product(self.time_rate, self.time) + product(self.memory_rate, self.memory)
+        return functools.reduce(operator.add, map(product, self.rates, self.loads))
 
 
 class LaneState(NamedTuple):
@@ -55,8 +54,12 @@ class LaneState(NamedTuple):
 
 def unpack(bin_state: Array) -> BinState:
     """The fields of (lanes, fields, n), each (lanes, n)."""
-    fields, whole = jnp.unstack(bin_state, axis=1), BinState._fields.index("lateness")
-    return BinState(*fields[:whole], *map(as_float, fields[whole:]))
+    place, *fields, violation_weight, target_weight = jnp.unstack(bin_state, axis=1)
+    count = len(fields) // 3 - 1  # of resources
+    loads, capacities = tuple(fields[:count]), tuple(fields[count : 2 * count])
+    conflicts, critical_task, lateness, *rates = fields[2 * count :]
+    floats: Any = jax.tree.map(as_float, (lateness, tuple(rates), violation_weight, target_weight))
+    return BinState(place, loads, capacities, conflicts, critical_task, *floats)
 
 
 def init_lanes(space: Landscape, allocations: Array) -> LaneState:
@@ -92,22 +95,19 @@ def init_lanes(space: Landscape, allocations: Array) -> LaneState:
     weight = jnp.full(place.shape, _INITIAL_WEIGHT, jnp.float32)
     state = BinState(
         place=place,
-        time=total(cell(space.time.demand, place, index)),
-        memory=total(cell(space.memory.demand, place, index)),
-        time_capacity=at(space.time.capacity, place),
-        memory_capacity=at(space.memory.capacity, place),
+        loads=tuple(total(cell(resource.demand, place, index)) for resource in space.resources),
+        capacities=tuple(at(resource.capacity, place) for resource in space.resources),
         conflicts=0 * place if space.conflicts is None else total(pair_cost[:, CONFLICTS]) // 2,
         critical_task=critical_task,
         lateness=lateness,
-        time_rate=at(space.time.rate, place),
-        memory_rate=at(space.memory.rate, place),
+        rates=tuple(at(resource.rate, place) for resource in space.resources),
         violation_weight=weight,
         target_weight=weight,
     )
     twice = pair_cost[:, COST]  # each pair is counted at both ends, and the sum could overflow
     cost = space.base_cost + _sum(twice >> 1) + _sum(twice & 1) // 2
     num_moved = 0 * cost if space.moved is None else _sum(cell(space.moved, place, index))
-    return LaneState(pack(state), table, pair_cost, cost, num_moved, weight[:, :1])
+    return LaneState(pack(jax.tree.leaves(state)), table, pair_cost, cost, num_moved, weight[:, :1])
 
 
 def per_bin(space: Landscape, lanes: LaneState) -> BinState:
@@ -122,9 +122,9 @@ def violation(space: Landscape, bins: BinState) -> Array:
 
 def overload(space: Landscape, bins: BinState) -> Array:
     """The load above a bin's capacities, in mean demands of an item."""
-    time = (bins.time - bins.time_capacity) * space.time.per_item
-    memory = (bins.memory - bins.memory_capacity) * space.memory.per_item
-    return hinge(jnp.maximum(time, 0) + jnp.maximum(memory, 0))
+    each = zip(space.resources, bins.loads, bins.capacities)
+    excesses = (jnp.maximum((load - capacity) * resource.per_item, 0) for resource, load, capacity in each)
+    return hinge(functools.reduce(operator.add, excesses))
 
 
 def hinge(excess: Array) -> Array:
@@ -141,10 +141,9 @@ def excess_moves(space: Landscape, num_moved: Array) -> Array:
 def max_lateness(space: Landscape, place: Array, bin_: Array, interference: Array) -> tuple[Array, Array]:
     """The lateness of the task with the least slack in `bin_` under that `interference`, and the task."""
     assert space.limit is not None
-    excess = rows.min_over_points(interference - row(space.limit, bin_))
-    return rows.max_and_argmax(
-        jnp.where(place == bin_, excess * landscape.item_data(space).per_item, -INFINITE)
-    )
+    by_point = (jnp.unstack(values, axis=1) for values in (interference, row(space.limit, bin_)))
+    lateness = landscape.lateness(space, next(by_point), next(by_point), landscape.item_data(space))
+    return rows.max_and_argmax(jnp.where(place == bin_, lateness, -INFINITE))
 
 
 def table_row(space: Landscape, bin_: Array) -> Array:

@@ -1,13 +1,13 @@
 """One heat-bath (Gibbs) move: a unit weighs every move and swap at once, and the Gumbel-max trick picks one.
 
 A lane's energy is cost / temperature + Σ over bins of (a weight × violation + another × utilization above
-the lane's target).
+the lane's target). Headroom is no sum, so it has a target in place of the cost, under the same weight.
 
 XLA hands operations to other threads once more than eight are ready, which halves the speed of a loop this
 short. That is why fields are packed, and read and written together.
 """
 
-import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,11 +30,18 @@ from jaxopt_ima.algorithms.memetic.rows import Rows, cell, column, pack, pick, r
 from jaxopt_ima.problems.arrays import product
 
 
+class Target(NamedTuple):
+    """What each bin of a lane should stay below, (lanes, 1)."""
+
+    utilization: Array
+    lateness: Array | None  # where headroom counts
+
+
 def move(
     space: Landscape,
     lanes: LaneState,
     inverse_temperature: Array,
-    target: Array,
+    target: Target,
     unit: Array,
     noise: Array,
     stay_noise: Array,
@@ -66,15 +73,19 @@ def move(
             return cell(values, bin_, partner) - cell(values, bin_, unit)
 
         def after(bin_: BinState, sign: int, pairs: Rows) -> BinState:
-            uniform = len(space.time.demand) == 1
-            time = others.time - own.time if uniform else change(space.time.demand, bin_.place)
+            changes = (
+                theirs - mine if len(resource.demand) == 1 else change(resource.demand, bin_.place)
+                for resource, mine, theirs in zip(space.resources, own.demands, others.demands)
+            )
+            loads = tuple(load + sign * more for load, more in zip(bin_.loads, changes))
             conflicts = bin_.conflicts + (0 if space.conflicts is None else pairs[CONFLICTS])
-            memory = bin_.memory + sign * (others.memory - own.memory)
-            return bin_._replace(time=bin_.time + sign * time, memory=memory, conflicts=conflicts)
+            return bin_._replace(loads=loads, conflicts=conflicts)
 
         ends, num_moved = (after(here, 1, at_here), after(there, -1, at_there)), lanes.num_moved
         energy = product(inverse_temperature, at_here[COST] + at_there[COST])
-        energy += _penalty(space, here, ends[0], target) + _penalty(space, there, ends[1], target)
+        energy += _penalty(space, here, ends[0], target.utilization) + _penalty(
+            space, there, ends[1], target.utilization
+        )
         if space.moved is not None:
             num_moved += change(space.moved, here.place) - change(space.moved, there.place)
             excess = excess_moves(space, num_moved) - excess_moves(space, lanes.num_moved)
@@ -85,7 +96,7 @@ def move(
     if space.allowed is not None:
         possible &= row(space.allowed, here.place) & cell(space.allowed, bins.place, unit)
     energy = swapped(bins, index, landscape.item_data(space), jnp.unstack(delta_here, axis=1), at_there)[3]
-    energy += _estimated_lateness_penalty(space, lanes, unit, own_terms)
+    energy += _estimated_lateness_penalty(space, lanes, unit, own_terms, target)
     gain, other = rows.max_and_argmax(jnp.where(possible, noise - energy, -INFINITE))
 
     there = unpack(pick(lanes.bin_state, other))
@@ -100,7 +111,9 @@ def move(
         after_there = row(table.interference, table_row(space, there.place)) - shift.interference
         new_here = _with_lateness(space, new_here, place, after_here)
         new_there = _with_lateness(space, new_there, place, after_there)
-        energy += _lateness_penalty(here, new_here.lateness) + _lateness_penalty(there, new_there.lateness)
+        energy += _lateness_penalty(here, new_here.lateness, target) + _lateness_penalty(
+            there, new_there.lateness, target
+        )
     accepted = (gain > -INFINITE / 2) & (pick(noise[:, None], other)[:, 0] - energy > stay_noise)
 
     def update(values: Array, at_here: Array, at_there: Array) -> Array:
@@ -113,7 +126,7 @@ def move(
     signs = jnp.where(accepted, jnp.where(first, 1, -1), 0)[:, :, None, None]
     table = jax.tree.map(lambda sums, change: scatter_add(sums, both, signs * change[:, None]), table, shift)
     return lanes._replace(
-        bin_state=update(lanes.bin_state, pack(new_here), pack(new_there)),
+        bin_state=update(lanes.bin_state, *(pack(jax.tree.leaves(end)) for end in (new_here, new_there))),
         table=table,
         pair_cost=update(lanes.pair_cost, row(table.pairs, both[:, :1]), row(table.pairs, both[:, 1:])),
         cost=lanes.cost + accepted * (at_here[COST] + at_there[COST]),
@@ -128,8 +141,12 @@ def _penalty(space: Landscape, before: BinState, after: BinState, target: Array)
     return product(before.violation_weight, broken) + product(before.target_weight, above * per_item)
 
 
-def _lateness_penalty(before: BinState, lateness: Array) -> Array:
-    return product(before.violation_weight, hinge(lateness) - hinge(before.lateness))
+def _lateness_penalty(before: BinState, lateness: Array, target: Target) -> Array:
+    penalty = product(before.violation_weight, hinge(lateness) - hinge(before.lateness))
+    if target.lateness is None:
+        return penalty
+    above = jnp.maximum(lateness, target.lateness) - jnp.maximum(before.lateness, target.lateness)
+    return penalty + product(before.target_weight, above)
 
 
 def _with_lateness(space: Landscape, bin_: BinState, place: Array, interference: Array) -> BinState:
@@ -138,7 +155,7 @@ def _with_lateness(space: Landscape, bin_: BinState, place: Array, interference:
 
 
 def _estimated_lateness_penalty(
-    space: Landscape, lanes: LaneState, unit: Array, own_terms: Interaction
+    space: Landscape, lanes: LaneState, unit: Array, own_terms: Interaction, target: Target
 ) -> Array:
     """Each swap's penalty for lateness, judged by the two that move and by each bin's critical task."""
     table, bins, here = lanes.table, unpack(lanes.bin_state), unpack(pick(lanes.bin_state, unit))
@@ -147,19 +164,22 @@ def _estimated_lateness_penalty(
     index = jnp.arange(len(space.leader))[None]
     own, others = landscape.item_data(space, unit), landscape.item_data(space)
 
-    def exchanged(task: Array) -> Array:
+    def exchanged(task: Array | int) -> Array:
         """How much later `task` is if the candidate takes the unit's place in its bin."""
-        time = jnp.where(index < task, others.time, 0) - jnp.where(unit < task, own.time, 0)
-        return product(time, space.time.per_item)
+        time = jnp.where(index < task, others.demands[0], 0) - jnp.where(unit < task, own.demands[0], 0)
+        return product(time, space.resources[0].per_item)
 
-    stays = jnp.where(unit == here.critical_task, -1, here.lateness + exchanged(here.critical_task))
+    # A bin that loses its critical task is taken to be in time, with a headroom that follows its load.
+    unknown: tuple[Any, Any] = -1, -1
+    if target.lateness is not None:
+        unknown = here.lateness + exchanged(index.size), bins.lateness - exchanged(index.size)
+    stays = jnp.where(unit == here.critical_task, unknown[0], here.lateness + exchanged(here.critical_task))
     remaining = row(table.interference, table_row(space, here.place)) - own_terms.interference
-    excess = rows.min_over_points(remaining - row(space.limit, here.place))
-    at_here = jnp.maximum(stays, excess * others.per_item)
+    by_point = (jnp.unstack(values, axis=1) for values in (remaining, row(space.limit, here.place)))
+    at_here = jnp.maximum(stays, landscape.lateness(space, next(by_point), next(by_point), others))
 
-    stays = jnp.where(index == bins.critical_task, -1, bins.lateness - exchanged(bins.critical_task))
+    stays = jnp.where(index == bins.critical_task, unknown[1], bins.lateness - exchanged(bins.critical_task))
     interferences = column(table.interference, table_row(space, bins.place), unit)
-    limits = column(space.limit, bins.place, unit)
-    excess = functools.reduce(jnp.minimum, map(jnp.subtract, interferences, limits))
-    at_there = jnp.maximum(stays, product(excess, own.per_item) - exchanged(unit))
-    return _lateness_penalty(here, at_here) + _lateness_penalty(bins, at_there)
+    entering = landscape.lateness(space, interferences, column(space.limit, bins.place, unit), own)
+    at_there = jnp.maximum(stays, entering - exchanged(unit))
+    return _lateness_penalty(here, at_here, target) + _lateness_penalty(bins, at_there, target)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ima.algorithms.archive import Archive
-from jaxopt_ima.algorithms.memetic.landscape import Landscape
+from jaxopt_ima.algorithms.memetic.landscape import Landscape, items_a_bin
+from jaxopt_ima.algorithms.memetic.moves import Target
 from jaxopt_ima.problems.allocation import AllocationProblem
 from jaxopt_ima.problems.arrays import product
 from jaxopt_ima.problems.draws import Draws
@@ -15,7 +16,8 @@ from jaxopt_ima.problems.draws import Draws
 _LOW_END, _HIGH_END = 0.15, 0.1  # the shares of the lanes that extend the front's two ends
 _NO_LIMIT = 1.1  # a target that no feasible allocation reaches
 _LOW_END_STEP = 0.007  # how far below the least utilization found its lanes aim: within a few swaps' reach
-_LOW_END_COST_WEIGHT = 0.3  # these lanes give up cost for utilization
+_HEADROOM_STEP = 0.004  # likewise for headroom
+_LOW_END_COST_WEIGHT = 0.3  # the lanes at the low end give up cost for utilization
 _WIDEST_GAP = 0.1  # relative; a wider gap in the front is likely to be empty, and gets no more lanes
 
 
@@ -31,7 +33,7 @@ class RoundSchedule(NamedTuple):
 def initial_targets(space: Landscape, quantile: Array) -> Array:
     """From about what perfect balance would give up to no limit, for `quantile` from 0 to 1."""
     even = jnp.float32(0)
-    for resource in (space.time, space.memory):
+    for resource in space.resources:
         sizes = 1 / jnp.maximum(resource.rate, 1e-30)
         relative = (sizes / sizes.max() * 2**19).astype(jnp.int32).sum() / 2**19
         even += space.problem.items / resource.per_item / (relative * sizes.max())
@@ -55,7 +57,7 @@ def draw_targets(draws: Draws, archive: Archive, quantile: Array) -> tuple[Array
     return low + product(between, high - low), jnp.clip(left + (side < between), 0, count - 1)[:, 0]
 
 
-def current_targets(schedule: RoundSchedule, archive: Archive) -> tuple[Array, Array]:
+def current_targets(space: Landscape, schedule: RoundSchedule, archive: Archive) -> tuple[Target, Array]:
     """Each lane's target now, and the weight of cost in its energy.
 
     The first lanes follow the front's low end as it moves, since one step a round wouldn't reach it.
@@ -64,7 +66,15 @@ def current_targets(schedule: RoundSchedule, archive: Archive) -> tuple[Array, A
     at_low_end = (jnp.arange(size)[:, None] < max(round(_LOW_END * size), 1)) & (archive.violation == 0)
     below_front = archive.objectives[0][0] * (1 - product(_LOW_END_STEP, schedule.temperature_factor))
     cost_weight = jnp.where(at_low_end, _LOW_END_COST_WEIGHT, 1.0)
-    return jnp.where(at_low_end, below_front, schedule.target), cost_weight
+    utilization = jnp.where(at_low_end, below_front, schedule.target)
+    if not space.problem.by_headroom:
+        return Target(utilization, None), cost_weight
+    # A little more headroom than the archive has within that utilization; any, where it has no such point.
+    used, ratios = archive.objectives
+    within = (used[None] <= utilization) & (archive.violation == 0)
+    ratio = jnp.where(within, ratios[None], _NO_LIMIT).min(axis=1, keepdims=True)
+    ratio = product(ratio, 1 - product(_HEADROOM_STEP, schedule.temperature_factor))
+    return Target(utilization, product(ratio - 1, items_a_bin(space))), cost_weight
 
 
 def exchange_bins(draws: Draws, space: Landscape, allocations: Array) -> Array:

@@ -1,6 +1,5 @@
 """Look-ups and reductions over (lanes, width) arrays, in the forms that XLA runs fastest on a CPU."""
 
-import functools
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -53,11 +52,6 @@ def as_int(values: Array) -> Array:
 
 def as_float(values: Array) -> Array:
     return jax.lax.bitcast_convert_type(values, jnp.float32)
-
-
-def min_over_points(values: Array) -> Array:
-    """The minimum over a short axis 1, written out so that it fuses."""
-    return functools.reduce(jnp.minimum, jnp.unstack(values, axis=1))
 
 
 def max_int(values: Array) -> Array:

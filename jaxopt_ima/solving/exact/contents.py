@@ -1,7 +1,7 @@
 """Every set of items that one bin can hold, in exact integers.
 
-Sets grow one item at a time, by falling priority. A task delays none above it, so only the newcomer needs
-a test, and a set that breaks a rule is never extended.
+Sets grow one item at a time, by falling priority. Only the newcomer needs a test, and a set that breaks a
+rule is never extended. Deadlines that Eq. 1 doesn't decide are judged on the finished sets.
 """
 
 import dataclasses
@@ -13,11 +13,9 @@ from typing import Any
 import numpy as np
 
 from jaxopt_ima.solving.budget import Budget
+from jaxopt_ima.solving.exact.deadlines import judged_sets
 from jaxopt_ima.solving.exact.parts import move_limit, open_bins, priority_order
 from jaxopt_ima.spec.level import Level
-from jaxopt_ima.spec.response import response_times
-
-_VECTOR_ROUNDS = 40  # of the response-time iteration; the few sets that need more get it one by one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Contents:
 
     mask: np.ndarray  # a bit for each unit that has a choice of bins
     load: np.ndarray  # utilization times `divisor`
-    cost: np.ndarray  # this bin's part of the level's
+    cost: np.ndarray  # this bin's part of the level's; on a periodic level 1 / its headroom
     moves: np.ndarray
     divisor: int
 
@@ -50,6 +48,8 @@ def integers(largest: int) -> Any:
 
 
 def largest_cost(level: Level) -> int:
+    if level.periodic:
+        return 2**29  # of the ranks that stand for headrooms
     if level.timing:
         return len(level.items) * sum(level.timing.wcet)
     return sum(delay for *_, delay in level.delays)
@@ -60,15 +60,16 @@ def contents(level: Level, bin_: int, bits: Mapping[int, int], held: set[int], b
     timing, limit = level.timing, move_limit(level)
     possible = held | {item for item in bits if bin_ in open_bins(level, [item])}
     items = [item for item in priority_order(level) if item in possible]
-    resources = {"time": level.time, "memory": level.memory}
-    rates = level.weight / level.time.size[bin_], (1 - level.weight) / level.memory.size[bin_]
+    sizes = [(resource.weight, resource.size[bin_]) for resource in level.resources]
+    rates = [weight / size if size else Fraction(0) for weight, size in sizes]
     divisor = math.lcm(*(rate.denominator for rate in rates))
     factors = [int(rate * divisor) for rate in rates]
-    totals = [sum(resource.of(item, bin_) for item in items) + 1 for resource in resources.values()]
+    totals = [sum(resource.of(item, bin_) for item in items) + 1 for resource in level.resources]
     wide = integers(max(2**31, divisor, sum((factor + 1) * total for factor, total in zip(factors, totals))))
     costly = integers(max(2**31, largest_cost(level)))
-    kinds = {"mask": np.int64, "moves": np.int32, "time": wide, "memory": wide}
-    sets = {name: np.zeros(1, kind) for name, kind in (kinds | {"clock": costly, "cost": costly}).items()}
+    kinds: dict[str | int, Any] = {"mask": np.int64, "moves": np.int32, "clock": costly, "cost": costly}
+    kinds |= dict.fromkeys(range(len(factors)), wide)  # the load of each resource
+    sets = {name: np.zeros(1, kind) for name, kind in kinds.items()}
     delays: dict[int, list[tuple[int, int]]] = {}
     for first, second, delay in level.delays:
         delays.setdefault(second, []).append((first, delay))
@@ -89,9 +90,9 @@ def contents(level: Level, bin_: int, bits: Mapping[int, int], held: set[int], b
             return mask & bits[other] != 0 if other in bits else np.full(len(mask), other in held)
 
         fits = np.ones(len(new["mask"]), bool)
-        for name, resource in resources.items():
-            new[name] += resource.of(item, bin_)
-            fits &= new[name] <= resource.capacity[bin_]
+        for index, resource in enumerate(level.resources):
+            new[index] += resource.of(item, bin_)
+            fits &= new[index] <= resource.capacity[bin_]
         for other in conflicts[item].intersection(earlier):
             fits &= ~holds(other)
         if limit is not None and level.origin:
@@ -99,13 +100,11 @@ def contents(level: Level, bin_: int, bits: Mapping[int, int], held: set[int], b
             fits &= new["moves"] <= limit
         for other, delay in delays.get(item, ()):
             new["cost"][~holds(other)] += delay  # Eq. 12; the later of the two pays
-        if timing:
+        if timing and not level.periodic:
             new["clock"] += timing.wcet[item]  # Eq. 1
             new["cost"] += new["clock"]  # Eq. 6
+        if timing and not timing.supplies:
             fits &= new["clock"] <= timing.deadlines[item]
-        if level.periodic and fits.any():
-            above = {other: bits.get(other, 0) for other in earlier}
-            fits[fits] = _meets_deadline(level, item, bin_, above, new["mask"][fits], budget)
         new["mask"] = new["mask"] | bit
         sets = {name: np.concatenate([sets[name][stays], new[name][fits]]) for name in sets}
         seen |= bit
@@ -113,47 +112,11 @@ def contents(level: Level, bin_: int, bits: Mapping[int, int], held: set[int], b
 
     # A unit is here whole, or not at all.
     barred = sum({bits[item] for item in bits.keys() - set(items)})
-    load = factors[0] * sets["time"] + factors[1] * sets["memory"]
+    load: Any = sum(factor * sets[index] for index, factor in enumerate(factors))
     whole = sets["mask"] & barred == 0
-    return Contents(sets["mask"], load, sets["cost"], sets["moves"], divisor).where(whole)
-
-
-def _meets_deadline(
-    level: Level, task: int, bin_: int, above: Mapping[int, int], masks: np.ndarray, budget: Budget
-) -> np.ndarray:
-    """For each set of the tasks `above`, given with their bits: `response_time`'s verdict on `task`."""
-    timing = level.timing
-    assert timing is not None
-    supply, period, deadline = (
-        timing.supplies[bin_].total,
-        timing.supplies[bin_].period,
-        timing.deadlines[task],
-    )
-    most = timing.wcet[task] + sum(
-        -(-deadline // timing.periods[other]) * timing.wcet[other] for other in above
-    )
-    kind = integers(max(2**31, *timing.periods, deadline, most + (most // supply + 1) * period))
-    by_period: dict[int, np.ndarray] = {}
-    for other, bit in above.items():
-        summed = by_period.setdefault(timing.periods[other], np.zeros(len(masks), kind))
-        summed[masks & bit == bit] += timing.wcet[other]
-
-    verdict, open_ = np.zeros(len(masks), bool), np.arange(len(masks))
-    span = np.ones(len(masks), kind)
-    for _ in range(_VECTOR_ROUNDS):
-        budget.spend(len(open_) * (len(by_period) + 2) * 5e-9)
-        work = np.full(len(open_), timing.wcet[task], kind)
-        for every, summed in by_period.items():
-            work -= -span // every * summed[open_]
-        needed = work - (-work // supply) * (period - supply)
-        verdict[open_[needed <= span]] = True
-        going = (needed > span) & (needed <= deadline)
-        open_, span = open_[going], needed[going]
-        if not len(open_):
-            break
-    for index in open_:
-        budget.spend(1e-4)
-        higher = [other for other, bit in above.items() if masks[index] & bit == bit]
-        finish = response_times([timing.tasks[one] for one in (*higher, task)], timing.supplies[bin_])[-1]
-        verdict[index] = finish is not None and finish <= deadline
-    return verdict
+    found = Contents(sets["mask"], load, sets["cost"], sets["moves"], divisor).where(whole)
+    if not timing or not timing.supplies or not items:
+        return found
+    tasks, own_bits = [timing.tasks[item] for item in items], [bits.get(item, 0) for item in items]
+    fits, ratio = judged_sets(tasks, own_bits, found.mask, timing.supplies[bin_], budget)
+    return (dataclasses.replace(found, cost=ratio) if level.periodic else found).where(fits)

@@ -4,8 +4,12 @@ It is the ε-constraint method. One pass finds the least cost among the allocati
 by a min-plus subset convolution for each bin: table b holds, for every set of units, the least cost of
 putting it into the first b bins. The next pass must beat that allocation's utilization, and so on until a
 pass finds nothing. Every comparison that decides is between integers.
+
+Headroom is that of the worst partition, so there the convolution is min-max, on the ranks of the sets'
+headrooms. Two that round to one float64 count as equal.
 """
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -52,6 +56,9 @@ def exact_front(level: Level, budget: Budget) -> Iterator[tuple[int, ...]]:
         contents(level, bin_, bits, {item for item in places if places[item] == bin_}, budget)
         for bin_ in range(len(level.bins))
     ]
+    if level.periodic:
+        values = np.unique(np.concatenate([bin_sets.cost for bin_sets in sets]))
+        sets = [dataclasses.replace(own, cost=np.searchsorted(values, own.cost)) for own in sets]
     least_cost = functools.partial(_least_cost, level, len(free), budget)
 
     found, ties, floor = least_cost(sets), 0, -1.0
@@ -83,6 +90,7 @@ def _least_cost(level: Level, free: int, budget: Budget, sets: Sequence[Contents
     if not all(len(bin_sets.mask) for bin_sets in sets):
         return None
     infinite, kind, layers = largest_cost(level) + 1, _cost_type(level), (move_limit(level) or 0) + 1
+    combine = np.maximum if level.periodic else np.add
     # tables[b][k, mask]: with at most k moves
     tables = [np.full((layers, 2**free), infinite, kind)]
     tables[0][:, 0] = 0
@@ -96,9 +104,9 @@ def _least_cost(level: Level, free: int, budget: Budget, sets: Sequence[Contents
         merged = np.full_like(own, infinite)
         for total in range(layers):
             for moves in range(total + 1):
-                _merge(tables[-1][total - moves], own[moves], merged[total], infinite, budget)
+                _merge(tables[-1][total - moves], own[moves], merged[total], combine, infinite, budget)
         tables.append(merged)
-    return _trace_back(tables, sets, infinite, budget)
+    return _trace_back(tables, sets, combine, infinite, budget)
 
 
 @functools.cache
@@ -119,8 +127,10 @@ def _views(bits: int, subset: int) -> tuple[tuple, tuple]:
     return avoiding, joined
 
 
-def _merge(first: np.ndarray, second: np.ndarray, out: np.ndarray, infinite: int, budget: Budget) -> None:
-    """out[A ∪ B] = min(first[A] + second[B]) over disjoint A and B.
+def _merge(
+    first: np.ndarray, second: np.ndarray, out: np.ndarray, combine: np.ufunc, infinite: int, budget: Budget
+) -> None:
+    """out[A ∪ B] = min(combine(first[A], second[B])) over disjoint A and B.
 
     Pairs of the masks' low bits lie along the last axis, which NumPy vectorises; the high bits are looped.
     """
@@ -141,27 +151,32 @@ def _merge(first: np.ndarray, second: np.ndarray, out: np.ndarray, infinite: int
         best = np.full_like(known, infinite)
         for subset in subsets:
             avoiding, joined = _views(high, subset)
-            np.minimum(best[joined], known[avoiding] + second[subset].take(some_right), out=best[joined])
+            costs = combine(known[avoiding], second[subset].take(some_right))
+            np.minimum(best[joined], costs, out=best[joined])
         unions, starts = np.unique(some_left | some_right, return_index=True)
         best = np.minimum.reduceat(best.reshape(2**high, -1), starts, axis=1)
         out[:, unions] = np.minimum(out[:, unions], best)
 
 
 def _trace_back(
-    tables: Sequence[np.ndarray], sets: Sequence[Contents], infinite: int, budget: Budget
+    tables: Sequence[np.ndarray], sets: Sequence[Contents], combine: np.ufunc, infinite: int, budget: Budget
 ) -> _Optimum | None:
     """Follow the cheapest choices from the last bin to the first, keeping the least utilized ways."""
     layers, size = tables[0].shape
     ways = {(size - 1, layers - 1): (0.0, tuple[int, ...]())}  # what is left to place and to move
+    least = None
     for table, bin_sets in zip(tables[::-1], sets[::-1]):
         used, costs, longer = bin_sets.utilization, bin_sets.cost.astype(table.dtype), []
         for (left, moves), (peak, path) in ways.items():
             budget.spend(len(used) * 2e-9 + 3e-5)
             inside = np.flatnonzero((bin_sets.mask & ~left == 0) & (bin_sets.moves <= moves))
-            totals = table[moves - bin_sets.moves[inside], left ^ bin_sets.mask[inside]] + costs[inside]
+            before = table[moves - bin_sets.moves[inside], left ^ bin_sets.mask[inside]]
+            totals = combine(before, costs[inside])
             if not len(inside) or totals.min() >= infinite:
                 return None
-            tight = inside[totals == totals.min()]
+            # Under a maximum, the other bins may cost as much as the worst does.
+            least = totals.min() if combine is np.add or least is None else least
+            tight = inside[totals <= least]
             for index in tight[np.argsort(used[tight], kind="stable")[:_BEAM]].tolist():
                 rest = left ^ int(bin_sets.mask[index]), moves - int(bin_sets.moves[index])
                 longer.append((max(peak, used[index]), (index, *path), rest))
@@ -172,6 +187,6 @@ def _trace_back(
     chosen = list(zip(sets, min(ways.values())[1]))
     return _Optimum(
         utilization=max(Fraction(int(bin_sets.load[index]), bin_sets.divisor) for bin_sets, index in chosen),
-        cost=sum(int(bin_sets.cost[index]) for bin_sets, index in chosen),
+        cost=(sum if combine is np.add else max)(int(bin_sets.cost[index]) for bin_sets, index in chosen),
         masks=tuple(int(bin_sets.mask[index]) for bin_sets, index in chosen),
     )

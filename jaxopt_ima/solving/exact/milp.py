@@ -5,8 +5,11 @@ where numbers are large, demands and capacities are both rounded down. What it f
 of items that breaks a rule which the model lacks, such as a response time, gets a no-good cut.
 """
 
+import contextlib
+import ctypes
 import itertools
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +34,22 @@ class Answer(NamedTuple):
 
     allocations: tuple[Allocation, ...] = ()  # one for each level, if it found them
     impossible: bool = False
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """HiGHS prints some messages with C's `printf` whatever its options, into the output of `--json`."""
+    flush = ctypes.CDLL(None if os.name == "posix" else "ucrtbase").fflush
+    flush(None)
+    output, null = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(null, 1)
+        yield
+    finally:
+        flush(None)
+        os.dup2(output, 1)
+        os.close(output)
+        os.close(null)
 
 
 class _Model:
@@ -60,6 +79,7 @@ class _Model:
         self._terms += zip(row, variables, itertools.repeat(1) if factors is None else factors)
         self._ranges.append((least, most))
 
+    @_quiet()
     def solve(self, budget: Budget) -> tuple[np.ndarray | None, bool]:
         """The variables' values, and whether it is proved that there are none."""
         from scipy import optimize, sparse
@@ -116,7 +136,7 @@ def _add_level(model: _Model, level: Level, elastic: bool = False) -> np.ndarray
     places = model.variables(np.array(level.allowed or np.ones((len(items), len(bins))), float))
     for item in items:
         model.require(places[item], 1, least=1)
-    for resource, bin_ in itertools.product((level.time, level.memory), bins):
+    for resource, bin_ in itertools.product(level.resources, bins):
         demands, capacity = [resource.of(item, bin_) for item in items], resource.capacity[bin_]
         if sum(demands) <= capacity:
             continue
@@ -141,23 +161,29 @@ def _add_level(model: _Model, level: Level, elastic: bool = False) -> np.ndarray
 
 
 def _add_deadlines(model: _Model, level: Level, places: np.ndarray, elastic: bool) -> None:
-    """Eq. 1. It holds for periodic tasks too, within what their partition supplies by the deadline."""
+    """Eq. 1, among tasks that may arrive at once, within what their partition supplies by the deadline."""
     timing = level.timing
     assert timing is not None
+
+    def arrival(task: int) -> str | int:
+        own = timing.tasks[task]
+        return "any" if own.offset is None else task if own.period or own.offset or own.jitter else "opening"
+
     for rank, task in enumerate(timing.order):
-        tasks, deadline = list(timing.order[: rank + 1]), timing.deadlines[task]
+        tasks = [other for other in timing.order[: rank + 1] if arrival(other) == arrival(task)]
+        deadline = timing.deadlines[task]
         for bin_ in range(len(level.bins)):
             limit = deadline
-            if level.periodic and not elastic:
+            if timing.supplies and arrival(task) == "any" and not elastic:
                 limit = timing.supplies[bin_].least(deadline)
-            elif not elastic and level.time.capacity[bin_] <= deadline:
+            elif not (elastic or timing.supplies) and level.time.capacity[bin_] <= deadline:
                 continue
             step = limit // _LARGEST + 1
             factors = [min(timing.wcet[other], limit + step) // step for other in tasks]
             if (spare := sum(factors) - limit // step) <= 0:
                 continue
             # Where no task above has a later deadline, the limit holds whether this one is here or not.
-            if not level.periodic and all(timing.deadlines[other] <= deadline for other in tasks):
+            if not timing.supplies and all(timing.deadlines[other] <= deadline for other in tasks):
                 spare = 0
             factors[-1] += spare
             model.require(places[tasks, bin_], limit // step + spare, factors)
@@ -180,10 +206,14 @@ def _check_and_cut(model: _Model, level: Level, places: np.ndarray, allocation: 
     """Check an allocation exactly, and forbid each set of items that fails in its bin."""
     evaluation = evaluate(level, allocation)
     for violation in evaluation.violations:
-        if violation.rule in ("time", "memory", "deadline") and violation.bin is not None:
+        if (
+            violation.rule in ("deadline", *(resource.name for resource in level.resources))
+            and violation.bin is not None
+        ):
             bin_ = level.bins.index(violation.bin)
             members = evaluation.members[bin_]
-            if violation.rule == "deadline":
-                members = members[: members.index(level.items.index(violation.items[0])) + 1]
+            if violation.rule == "deadline" and (timing := level.timing):
+                rank = timing.tasks[level.items.index(violation.items[0])].rank
+                members = tuple(task for task in members if timing.tasks[task].rank <= rank)
             model.require(places[members, bin_], len(members) - 1)
     return evaluation.feasible

@@ -1,9 +1,11 @@
 """Views of a level that the exact method, the proofs and the explanations share."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from jaxopt_ima.spec.level import Group, Level
+
+Places = tuple[int, ...]  # each item's bin
 
 
 def units(level: Level) -> list[Group]:
@@ -19,7 +21,7 @@ def open_bins(level: Level, unit: Iterable[int]) -> Sequence[int]:
     """The bins that `allowed`, and a `max_moves` of 0, leave to all of `unit`."""
     bins: Sequence[int] = range(len(level.bins))
     for item in unit:
-        if level.allowed:
+        if level.allowed and not all(level.allowed[item]):
             bins = [bin_ for bin_ in bins if level.allowed[item][bin_]]
         if level.max_moves == 0 and level.origin and level.origin[item] >= 0:
             bins = [bin_ for bin_ in bins if bin_ == level.origin[item]]
@@ -38,15 +40,19 @@ def priority_order(level: Level) -> Sequence[int]:
     return level.timing.order if level.timing else range(len(level.items))
 
 
-def pinned(level: Level, places: Mapping[int, int]) -> Level:
-    """The level in which each item of `places` is allowed only there."""
-    bins = range(len(level.bins))
-    rows = level.allowed or ((True,) * len(bins),) * len(level.items)
+def moves(level: Level, allocation: Places) -> int:
+    """How many items lie elsewhere than in the level's `origin`."""
+    return sum(0 <= old != new for old, new in zip(level.origin or (), allocation))
+
+
+def confined(level: Level, bins: Mapping[int, Container[int]]) -> Level:
+    """The level in which each item of `bins` is allowed in no others; itself, if that changes nothing."""
+    before = level.allowed or ((True,) * len(level.bins),) * len(level.items)
     allowed = tuple(
-        tuple(bin_ == places[item] for bin_ in bins) if item in places else row
-        for item, row in enumerate(rows)
+        tuple(open_ and bin_ in bins[item] for bin_, open_ in enumerate(row)) if item in bins else row
+        for item, row in enumerate(before)
     )
-    return dataclasses.replace(level, allowed=allowed)
+    return level if allowed == before else dataclasses.replace(level, allowed=allowed)
 
 
 def only(level: Level, items: Iterable[int]) -> Level:

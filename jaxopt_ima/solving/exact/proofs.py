@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from jaxopt_ima.solving.exact.parts import only, open_bins, units
 from jaxopt_ima.spec.checker import evaluate, plain
 from jaxopt_ima.spec.level import LEVELS, Group, Level
-from jaxopt_ima.spec.response import response_times
+from jaxopt_ima.spec.response import in_time
 
 _MOST_BIN_SETS = 200  # each costs a pass over the items
 
@@ -61,16 +61,16 @@ def _fits_no_bin(level: Level, choices: dict[Group, Sequence[int]]) -> Iterator[
 
 
 def _fits_alone(level: Level, unit: Group, bin_: int) -> bool:
-    for resource in (level.time, level.memory):
+    for resource in level.resources:
         if sum(resource.of(item, bin_) for item in unit) > resource.capacity[bin_]:
             return False
     if (timing := level.timing) is None:
         return True
     tasks = sorted(unit, key=timing.order.index) if len(unit) > 1 else unit
-    finish: Sequence[int | None] = list(itertools.accumulate(timing.wcet[task] for task in tasks))
     if timing.supplies:
-        finish = response_times([timing.tasks[task] for task in tasks], timing.supplies[bin_])
-    return all(end is not None and end <= timing.deadlines[task] for task, end in zip(tasks, finish))
+        return in_time([timing.tasks[task] for task in tasks], timing.supplies[bin_])
+    finish = itertools.accumulate(timing.wcet[task] for task in tasks)
+    return all(end <= timing.deadlines[task] for task, end in zip(tasks, finish))
 
 
 def _demand_exceeds_capacity(level: Level, choices: dict[Group, Sequence[int]]) -> Iterator[Proof]:
@@ -83,7 +83,8 @@ def _demand_exceeds_capacity(level: Level, choices: dict[Group, Sequence[int]]) 
     smallest_first = sorted(confined.keys() - {everywhere}, key=lambda bins: (len(bins), sorted(bins)))
     for bins in [*smallest_first[:_MOST_BIN_SETS], everywhere]:
         items = [item for others, members in confined.items() if others <= bins for item in members]
-        for name, resource in (("time", level.time), ("memory", level.memory)):
+        for resource in level.resources:
+            name = resource.name
             places = bins if resource.depends_on_bin else (0,)
             demand = {item: min(resource.of(item, bin_) for bin_ in places) for item in items}
             needed, capacity = sum(demand.values()), sum(resource.capacity[bin_] for bin_ in bins)
@@ -109,7 +110,7 @@ def _demand_exceeds_capacity(level: Level, choices: dict[Group, Sequence[int]]) 
 
 def _demand_exceeds_deadline(level: Level) -> Iterator[Proof]:
     """More work is due by some time than all the partitions can do until then."""
-    if (timing := level.timing) is None or level.periodic:
+    if (timing := level.timing) is None or timing.supplies:
         return
     by_deadline = sorted(range(len(level.items)), key=timing.deadlines.__getitem__)
     capacities, due, full = sorted(level.time.capacity, reverse=True), 0, 0

@@ -37,16 +37,26 @@ def test_running_sums_equal_the_exact_check_under_every_rule(build):
             build_landscape(problem),
         )
         bins = per_bin(landscape, lanes)
-        return lanes, violation(landscape, bins).max(axis=1), bins.utilization.max(axis=1)
+        return (
+            lanes,
+            violation(landscape, bins).max(axis=1),
+            bins.utilization.max(axis=1),
+            bins.lateness.max(axis=1),
+        )
 
-    lanes, broken, used = jax.device_get(run(jax.random.key(0), problem))
+    lanes, broken, used, late = jax.device_get(run(jax.random.key(0), problem))
     found = [evaluate(level, place[np.asarray(problem.position)]) for place in lanes.bin_state[:, 0]]
     rules = [{found.rule for found in one.violations} - {"moves"} for one in found]
     assert any(rules)
     assert not {"together", "allowed"} & set().union(*rules)
     assert (broken > 0).tolist() == [bool(kinds) for kinds in rules]
-    objectives = np.column_stack([used, lanes.cost * float(problem.cost_unit)])
-    np.testing.assert_allclose(objectives, [one.objectives for one in found], rtol=1e-5)
+    cost = (
+        1 + late * problem.bins / problem.items if level.periodic else lanes.cost * float(problem.cost_unit)
+    )
+    objectives = np.column_stack([used, cost])
+    truth = np.array([one.objectives for one in found])
+    bounded = truth[:, 1] < 1e9  # else a task has no supply at all by its deadline
+    np.testing.assert_allclose(objectives[bounded], truth[bounded], rtol=1e-5)
     assert lanes.num_moved[:, 0].tolist() == [
         np.not_equal(one.allocation, level.origin).sum() for one in found
     ]

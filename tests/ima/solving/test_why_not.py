@@ -1,10 +1,9 @@
 """Infeasible systems: the conflict, the least-violating allocation and the added capacity."""
 
-from decimal import Decimal
-
 import pytest
 
 import jaxopt_ima as ima
+from jaxopt_ima.solving.advice import enlarged
 from jaxopt_ima.solving.exact.parts import only
 from jaxopt_ima.spec.checker import evaluate
 from jaxopt_ima.spec.level import task_level
@@ -66,11 +65,6 @@ def test_conflicts_are_true_and_minimal_and_additions_help():
         assert len(items) == 1 or all(every_feasible(only(level, items - {item})) for item in items)
         if result.why_not.additions:
             remedies += 1
-            data = system.model_dump(exclude_none=True)
-            for addition in result.why_not.additions:
-                data["partitions"][level.bins.index(addition.name)][addition.field] += Decimal(
-                    str(addition.amount)
-                )
-            assert every_feasible(task_level(ima.System.model_validate(data)))
+            assert ima.solve(0, enlarged(system, result.why_not.additions)).feasible
     assert conflicts > 10
     assert remedies > 3
