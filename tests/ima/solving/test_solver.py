@@ -203,4 +203,4 @@ def test_partitions_move_only_if_they_must_and_count_against_the_limit(crowded, 
         for level in solution
     ]
     assert moves == [limit - moved, moved]
-    assert [level.status for level in solution] == ["optimal", "optimal"]
+    assert solution.partitions.status == ("optimal" if limit == moved else "feasible")
