@@ -92,7 +92,7 @@ class Relu(Activation):
         above = jnp.where(stable, below, high / jnp.where(stable, 1, high - low))
         value = jnp.maximum(centre, 0)
         upper_offset = jnp.where(stable, 0, -above * bounds[0] - value)
-        return Relaxation(below, below * centre - value, above, upper_offset)
+        return Relaxation(below, jnp.where(below > 0, centre, 0) - value, above, upper_offset)
 
     def unstable(self, centre: Array, bounds: Interval) -> Array:
         dead = centre + bounds[1] <= 0
@@ -126,11 +126,10 @@ class Elementwise(Activation):
         def residual(point: Array) -> Array:
             return weight * (self.function(point) - value - slope * (point - centre))
 
-        least, place = residual(low), low
-        for point in (high, *(jnp.clip(jnp.broadcast_to(point, low.shape), low, high) for point in inner)):
-            other = residual(point)
-            least, place = jnp.minimum(least, other), jnp.where(other < least, point, place)
-        return least, place
+        points = jnp.clip(jnp.stack(jnp.broadcast_arrays(low, high, *inner)), low[None], high[None])
+        residuals = jax.vmap(residual)(points)
+        least = residuals.min(0)
+        return least, jnp.where(residuals == least[None], points, high[None]).min(0)
 
     def _residual_range(self, centre: Array, bounds: Interval, slope: Array) -> Interval:
         below, above = (self.min_residual(centre, bounds, jnp.asarray(sign), slope)[0] for sign in (1, -1))
@@ -205,11 +204,14 @@ class Maximum(Activation):
     convex = True
 
     def __init__(self, parent: Node, shape: tuple[int, ...], windows: Callable[[Array], Array]) -> None:
-        super().__init__((parent,), shape, lambda array: self._entries(array).max(0))
+        super().__init__((parent,), shape, lambda array: self._padded(array, -jnp.inf).max(0))
         self.windows = windows
 
+    def _padded(self, array: Array, padding: float) -> Array:
+        return jnp.where(self.windows(jnp.ones_like(array)) > 0, self.windows(array), padding)
+
     def _entries(self, array: Array) -> Array:
-        return jnp.where(self.windows(jnp.ones_like(array)) > 0, self.windows(array), MASKED)  # 0 is padding
+        return jnp.maximum(self._padded(array, MASKED), MASKED)  # the model may pad with -inf itself
 
     def _ranges(self, centre: Array, bounds: Interval) -> Interval:
         """Each entry's interval, from the maximum at the centre."""

@@ -23,7 +23,7 @@ class LinearBound(NamedTuple):
 
     coefficients: Array
     offset: Array
-    magnitude: Array  # of the terms that make up the function's value, as the root of their summed squares
+    error: Array  # the allowance for rounding in the nodes on the way
 
 
 def backpropagate(
@@ -45,14 +45,14 @@ def backpropagate(
 
 
 def back_substitute(
-    network: Network, start: Values, lines: Relaxations, centre: Values | None = None
+    network: Network, start: Values, lines: Relaxations, errors: Values | None = None
 ) -> LinearBound:
-    """Bound Σ start[node] · Δnode from below. The magnitude is only computed if the `centre` is given."""
+    """Bound Σ start[node] · Δnode from below. `errors` are the nodes' allowances for rounding."""
     squares = []
 
     def step(node: Node, coefficients: Array) -> tuple[Sequence[Array], Array | float]:
-        if centre and not (isinstance(node, Activation) or centre[node] is centre[node.parents[0]]):
-            squares.append(jnp.sum((coefficients * centre[node]) ** 2))
+        if errors and node in errors:  # an infinite entry, such as padding, is harmless if it is not used
+            squares.append(jnp.sum(jnp.where(coefficients == 0, 0, coefficients * errors[node]) ** 2))
         if isinstance(node, Activation):
             pulled, offset = node.pull(coefficients, lines[node])
             return [pulled], offset
@@ -60,8 +60,6 @@ def back_substitute(
         return node.pull(coefficients), 0.0
 
     coefficients, offset = backpropagate(network, start, step)
-    if centre:
-        squares.append(jnp.sum((coefficients * centre[network.nodes[0]]) ** 2))
     return LinearBound(coefficients, offset, lax.stop_gradient(jnp.sqrt(sum(squares, jnp.zeros(())))))
 
 

@@ -79,4 +79,5 @@ def _output_bounds(
     matrix = jnp.eye(outputs) if rows is None else rows.reshape(-1, outputs)
     low, high = both_bounds(network, plan, centre, matrix, region)
     shape = graph.output.shape if rows is None else rows.shape[:-1]
-    return low.reshape(shape), high.reshape(shape)
+    valid = (lower <= upper).all()  # traced ends have not been checked
+    return jnp.where(valid, low, jnp.nan).reshape(shape), jnp.where(valid, high, jnp.nan).reshape(shape)

@@ -16,7 +16,6 @@ from jaxattack.core.convolution import Geometry, convolve, convolve_transposed
 from jaxattack.core.graph import Operation, Value
 from jaxattack.core.norms import L2, Norm
 
-_IDENTITIES = {"copy", "copy_p", "stop_gradient", "convert_element_type", "name", "sharding_constraint"}
 # Each entry of the result is a different entry of the operand, or a constant.
 _PERMUTATIONS = {"transpose", "reshape", "slice", "dynamic_slice", "rev", "pad", "split", "unstack"}
 # Each entry of the result is a sum of entries of the operands, and of constants.
@@ -34,6 +33,7 @@ class Linear(Node):
     magnitude: Callable[..., Array]  # `apply` with the absolute values of its weights
     permutes: bool = False  # whether it only moves and scales entries, and copies none
     products: int = 0  # for each entry of the result
+    terms: int = 0  # the length of the longest sum that is rounded
 
     @property
     def work(self) -> float:
@@ -44,6 +44,10 @@ class Linear(Node):
         middle = self.apply(*((low + high) / 2 for low, high in inputs))
         radius = self.magnitude(*((high - low) / 2 for low, high in inputs))
         return middle - radius, middle + radius
+
+    def term_sums(self, *magnitudes: Array) -> Array:
+        """For each entry, a bound on Σ|term| of the sum that computes it, from those of the parents."""
+        return self.magnitude(*magnitudes)
 
     def pull(self, coefficients: Array) -> Sequence[Array]:
         """The coefficients on the parents that give the same linear function."""
@@ -132,6 +136,14 @@ class Convolution(WeightedLayer):
         pulled = convolve_transposed(maps, self.weights, self.geometry, self.area)
         return [pulled.transpose(np.argsort(self.given))]
 
+    def term_sums(self, *magnitudes: Array) -> Array:
+        # Winograd's method and FFTs, ours or cuDNN's, spread a pixel's rounding beyond the kernel's reach.
+        # So every pixel counts as the largest of its channel.
+        groups, peaks = self.geometry.groups, magnitudes[0].transpose(self.given).max((0, 1, 2))
+        taps = abs(self.weights).sum((0, 1)).reshape(self.weights.shape[2], groups, -1)
+        sums = (taps * peaks.reshape(groups, -1).T[:, :, None]).sum(0).ravel()
+        return lax.broadcast_in_dim(sums, self.shape, (self.made[3],))
+
     def largest_terms(self, gain: Array) -> Array:
         largest = abs(self.weights).max((0, 1, 2)) * gain.max()
         return lax.broadcast_in_dim(largest, self.shape, (self.made[3],))
@@ -141,6 +153,15 @@ def linear_node(value: Value, parents: tuple[Node, ...], constants: dict[Value, 
     """The node for the operation that made `value`, whose varying operands are `parents`."""
     operation = value.source
     assert operation is not None
+    node = _linear_node(operation, value, parents, constants)
+    narrows = operation.name == "convert_element_type" and operation.inputs[0].dtype != value.dtype
+    node.terms = max(_sum_length(operation), narrows)
+    return node
+
+
+def _linear_node(
+    operation: Operation, value: Value, parents: tuple[Node, ...], constants: dict[Value, Any]
+) -> Linear:
     name, varies = operation.name, [operand.varies for operand in operation.inputs]
     fixed = [jnp.asarray(constants[v], v.dtype) for v in operation.inputs if not v.varies]
 
@@ -148,12 +169,13 @@ def linear_node(value: Value, parents: tuple[Node, ...], constants: dict[Value, 
         def call(*arrays: Array) -> Array:
             varying, rest = iter(arrays), iter(others)
             given = [next(varying).astype(v.dtype) if v.varies else next(rest) for v in operation.inputs]
-            return jax.tree.leaves(operation(*given, **changes))[operation.outputs.index(value)].astype(float)
+            results = jax.tree.leaves(_bind(operation, given, changes))
+            return results[operation.outputs.index(value)].astype(float)
 
         return call
 
     in_place = len(parents) == 1 and parents[0].size == math.prod(value.shape)
-    if in_place and (name in _IDENTITIES or _keeps_order(operation, value)):
+    if operation.only_reshapes():
         return Scale(parents[0], value.shape, lambda x: x.reshape(value.shape))
     if in_place and (name in ("add", "sub", "neg", "mul") or (name == "div" and varies[0])):
         signs = {"neg": -1, "sub": None if varies[0] else -1, "add": None}
@@ -161,13 +183,20 @@ def linear_node(value: Value, parents: tuple[Node, ...], constants: dict[Value, 
         return Scale(parents[0], value.shape, using(fixed), factor)
     if name in _SUMS or name == "sub":
         blank = [jnp.zeros_like(c) if jnp.issubdtype(c.dtype, jnp.floating) else c for c in fixed]
-        apply = using(blank, **({"fill_value": 0} if name == "gather" else {}))
+        indexing = _defined_indexing(operation)
+        function = using(fixed, **indexing)
+        apply = using(blank, **indexing, **({"fill_value": 0} if name == "gather" else {}))
+        if name == "scatter":
+            scatter, undefined = function, _written_twice(operation, constants[operation.inputs[1]])
+
+            def function(*arrays: Array) -> Array:
+                return jnp.where(undefined, jnp.nan, scatter(*arrays))
 
         def added(*radii: Array) -> Array:
             return sum((jnp.broadcast_to(radius, value.shape) for radius in radii), jnp.zeros(value.shape))
 
         permutes = name in _PERMUTATIONS and varies[0] and len(parents) == 1
-        return Linear(parents, value.shape, using(fixed), apply, added if name == "sub" else apply, permutes)
+        return Linear(parents, value.shape, function, apply, added if name == "sub" else apply, permutes)
     if name not in ("mul", "div", "dot_general", "conv_general_dilated"):
         raise UnsupportedOperation(name)
     if len(parents) > 1 or (name == "div" and varies[1]):
@@ -179,12 +208,56 @@ def linear_node(value: Value, parents: tuple[Node, ...], constants: dict[Value, 
     return Linear(parents, value.shape, apply, apply, using([abs(fixed[0])], **exact), products=products)
 
 
-def _keeps_order(operation: Operation, value: Value) -> bool:
-    if operation.name == "transpose":
-        moved = [axis for axis, size in zip(operation.params["permutation"], value.shape) if size > 1]
-        return moved == sorted(moved)
-    plain_reshape = operation.name == "reshape" and operation.params["dimensions"] is None
-    return plain_reshape or operation.name in ("squeeze", "broadcast_in_dim")
+def _bind(operation: Operation, operands: list[Array], changes: dict[str, Any]) -> Any:
+    """Apply the operation, spelled otherwise in the two forms that jax can't transpose."""
+    if operation.name == "broadcast_in_dim":
+        places = operation.params["broadcast_dimensions"]
+        ordered = operands[0].transpose(np.argsort(places))
+        return lax.broadcast_in_dim(ordered, operation.outputs[0].shape, sorted(places))
+    if operation.name == "pad" and operation.inputs[1].varies:
+        array, filler = operands
+        zero = jnp.zeros((), array.dtype)
+        return jnp.where(operation(jnp.ones_like(array), zero) > 0, operation(array, zero), filler)
+    return operation(*operands, **changes)
+
+
+def _defined_indexing(operation: Operation) -> dict[str, Any]:
+    """Parameters under which indexing does what XLA does with it, and has the true transpose.
+
+    jax's transposes trust promises: they drop an index past the end that the gather itself clamps.
+    """
+    if "mode" not in operation.params:
+        return {}
+    modes, mode = lax.GatherScatterMode, operation.params["mode"]
+    if mode == modes.PROMISE_IN_BOUNDS:
+        mode = modes.CLIP if operation.name == "gather" else modes.FILL_OR_DROP
+    return {"mode": mode, "unique_indices": False, "indices_are_sorted": False}
+
+
+def _written_twice(operation: Operation, indices: Array) -> Array:
+    """The entries to which a scatter writes several updates, of which any may win."""
+    target, _, updates = (value.shape for value in operation.inputs)
+    numbers, mode = operation.params["dimension_numbers"], _defined_indexing(operation)["mode"]
+    return lax.scatter_add(jnp.zeros(target), indices, jnp.ones(updates), numbers, mode=mode) > 1
+
+
+def _sum_length(operation: Operation) -> int:
+    """The most terms that are rounded into one entry of the result; 0 if entries are only copied."""
+    params, shapes = operation.params, [value.shape for value in operation.inputs]
+    match operation.name:
+        case "add" | "add_any" | "sub" | "mul" | "div":
+            return 1
+        case "reduce_sum":
+            return math.prod(shapes[0][axis] for axis in params["axes"])
+        case "dot_general":
+            return math.prod(shapes[0][axis] for axis in params["dimension_numbers"][0][0])
+        case "conv_general_dilated":
+            return math.prod(shapes[1][axis] for axis in params["dimension_numbers"].rhs_spec[1:])
+        case "reduce_window_sum":
+            return math.prod(params["window_dimensions"])
+        case "scatter-add":
+            return math.prod(shapes[1][:-1])
+    return 0
 
 
 def _layer(operation: Operation, parent: Node, value: Value, weights: Array) -> WeightedLayer | None:

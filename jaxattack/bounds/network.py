@@ -21,6 +21,7 @@ from jaxattack.bounds.activations import (
 )
 from jaxattack.bounds.linear import Linear, Scale, linear_node
 from jaxattack.bounds.nodes import Node, UnsupportedOperation, Values
+from jaxattack.bounds.primitives import check_dtypes, check_parameters
 from jaxattack.core.graph import Graph, Operation, Value, sigmoid_exponent
 
 Rule = tuple[tuple[Value, ...], Callable[..., Node]]  # the values it needs, and a node from their nodes
@@ -61,6 +62,8 @@ def before_permutations(node: Node) -> Node:
 
 def build(graph: Graph, output: Value) -> Network:
     """The network that computes `output`. Raises `UnsupportedOperation` for the first that has no rule."""
+    for operation in graph.needed_for([graph.output]):  # a final softmax must not round its logits either
+        check_dtypes(operation)
     constants, start = graph.constants(output), Node((), graph.argument.shape, lambda: jnp.zeros(()))
     if not output.varies:
         fixed = constants.get(output, output.constant)
@@ -79,8 +82,8 @@ def build(graph: Graph, output: Value) -> Network:
     made, nodes = {graph.argument: start}, {start: None}
     for value, (operands, make) in reversed(rules.items()):
         made[value] = make(*(made[operand] for operand in operands))
-        if value.dtype not in (jnp.float32, jnp.float64):
-            raise UnsupportedOperation(value.made_by, f"in {value.dtype}: run the model in float32")
+        if value.dtype == bool:
+            raise UnsupportedOperation(value.made_by, "as a number")
         _enlist(made[value], nodes)
     network = Network(list(nodes))
     for node in network.activations:
@@ -102,7 +105,11 @@ def _rule(value: Value, order: dict[Value, int], constants: dict[Value, Any]) ->
     assert operation is not None
     name, varying = operation.name, tuple(operand for operand in operation.inputs if operand.varies)
     if exponent := sigmoid_exponent(value):
+        while value is not exponent and value.source:
+            check_parameters(value.source)
+            value = next(operand for operand in value.operands if operand.varies)
         return (exponent,), lambda node: _sigmoid(_negated(node))
+    check_parameters(operation)
     if name == "logistic":
         return varying, _sigmoid
     if name == "tanh":
@@ -113,6 +120,8 @@ def _rule(value: Value, order: dict[Value, int], constants: dict[Value, Any]) ->
         return varying, lambda *parents: linear_node(value, parents, constants)
     if found := piecewise.common_source(value, order):
         source, operations = found
+        for step in operations:
+            check_parameters(step)
         if len(operations) == 1 and name == "max" and any(v.literal() == 0 for v in operation.inputs):
             return (source,), lambda node: Relu((node,), node.shape, lambda x: jnp.maximum(x, 0))
         return (source,), lambda node: piecewise.piecewise_node(node, source, operations, constants)

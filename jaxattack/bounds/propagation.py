@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxattack.bounds import backward, forward
+from jaxattack.bounds import backward, forward, rounding
 from jaxattack.bounds.activations import Activation, Relaxation
 from jaxattack.bounds.linear import Linear, WeightedLayer
 from jaxattack.bounds.network import Network, before_permutations
@@ -18,9 +18,6 @@ from jaxattack.bounds.plan import BoundPlan
 from jaxattack.bounds.regions import Interval, Region
 from jaxattack.core.norms import L2, LINF, Norm
 
-# The allowance for float32 rounding, in our arithmetic and in the model's own.
-VALUE_ROUNDING = 2.0**-20  # a share of the terms that make up a value
-CHANGE_ROUNDING = 2.0**-19  # a share of the bound on its change
 # A box makes intervals lopsided, but in L1 and L2 few neurons at once get far from the centre. So lines are
 # fitted no farther from it than this share of the interval.
 MAX_ANCHOR_SHIFT = 0.1
@@ -110,41 +107,39 @@ class Propagator:
             return jax.vmap(function)(shaped)
         return lax.map(function, shaped, batch_size=self.plan.rows)
 
-    def first_order(self, rows: Array, measure: Callable[[Array], Array]) -> tuple[Array, Array]:
-        """`measure` of each row's gradient at the centre, and the magnitude of the terms in its value."""
+    def first_order(
+        self, rows: Array, measure: Callable[[Array], Array], errors: Values
+    ) -> tuple[Array, Array]:
+        """`measure` of each row's gradient at the centre, and the part of the `errors` that reaches it."""
         lines = backward.Relaxations()
         for node in self.network.activations:
             slope, zero = node.slope(self.centre[node.parents[0]]), jnp.zeros_like(self.centre[node])
             lines[node] = Relaxation(slope, zero, slope, zero)
 
         def one(row: Array) -> tuple[Array, Array]:
-            pulled = backward.back_substitute(self.network, {self.network.nodes[-1]: row}, lines, self.centre)
-            return measure(pulled.coefficients), pulled.magnitude
+            pulled = backward.back_substitute(self.network, {self.network.nodes[-1]: row}, lines, errors)
+            return measure(pulled.coefficients), pulled.error
 
         return self.map_rows(one, rows)
 
     def drops(self, rows: Array, region: Region, layers: LayerBounds) -> tuple[Array, Array]:
-        """How far each row · output can drop from its value at the centre, and the magnitude of its terms."""
+        """How far each row · output can drop from its value at the centre, and its rounding error."""
+        errors = rounding.entry_errors(self.network, self.centre, layers.intervals)
 
         def ibp(row: Array) -> Array:
             return backward.interval_bound(self.network, row, layers.intervals, region)
 
         def crown(row: Array) -> tuple[Array, Array]:
             start = {self.network.nodes[-1]: row}
-            pulled = backward.back_substitute(self.network, start, layers.lines, self.centre)
+            pulled = backward.back_substitute(self.network, start, layers.lines, errors)
             bound = pulled.offset + region.minimum(pulled.coefficients, exact=True)
-            return jnp.fmax(bound, ibp(row)), pulled.magnitude
+            return jnp.fmax(bound, ibp(row)), pulled.error
 
         if self.plan.method == "ibp":
-            bounds, magnitudes = self.map_rows(ibp, rows), self.first_order(rows, jnp.sum)[1]
+            bounds, reached = self.map_rows(ibp, rows), self.first_order(rows, jnp.sum, errors)[1]
         else:
-            bounds, magnitudes = self.map_rows(crown, rows)
-        return jnp.where(jnp.isnan(bounds), jnp.inf, jnp.maximum(-bounds, 0)), magnitudes
-
-
-def allowance(drops: Array, magnitudes: Array) -> Array:
-    """The allowance for rounding in a bound."""
-    return lax.stop_gradient(VALUE_ROUNDING * magnitudes + CHANGE_ROUNDING * drops)
+            bounds, reached = self.map_rows(crown, rows)
+        return jnp.where(jnp.isnan(bounds), jnp.inf, jnp.maximum(-bounds, 0)), reached
 
 
 def in_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:

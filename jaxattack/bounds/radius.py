@@ -13,8 +13,9 @@ from jaxattack.bounds import tight
 from jaxattack.bounds.classifier import LogitNetwork, checked, logit_network
 from jaxattack.bounds.forward import BoundsByRadius
 from jaxattack.bounds.plan import BoundOptions, BoundPlan, make_plan
-from jaxattack.bounds.propagation import LayerBounds, Preactivations, Propagator, allowance, in_full_precision
-from jaxattack.bounds.regions import Region
+from jaxattack.bounds.propagation import LayerBounds, Preactivations, Propagator, in_full_precision
+from jaxattack.bounds.regions import Region, in_pixel_range
+from jaxattack.bounds.rounding import allowance, entry_errors
 from jaxattack.bounds.search import largest_radius
 from jaxattack.core.inputs import LEVELS, as_pixels
 from jaxattack.core.model import Model
@@ -29,10 +30,10 @@ STATUSES = {
     "tie": "The label leads by no more than rounding could undo, so the radius is 0.",
     "not_finite": "The model's scores for the clean image are NaN or infinite, so the radius is 0.",
     "interrupted": "The run was stopped before this image, so the radius is 0.",
+    "out_of_range": "The image has pixels outside [0, 1], so the radius is 0.",
 }
 FIRST_GUESS = 0.5  # of the first-order distance to the boundary: about what CROWN proves on small networks
 LOOSE_SHARE = 0.1  # of the same; a radius below it says more of the bounds than of the model
-SAFETY = 4  # times the allowance for rounding that bounds on scores have
 UNBOUNDED = 1e6  # where the search ends if there is no box
 TUNED_RIVALS = 10  # the closest classes; farther ones rarely limit the radius
 ROUNDS = 4  # of tuning, between which the radius moves and the hidden layers are bounded again
@@ -103,9 +104,9 @@ class MarginBounds:
         self, radius: Array, known: Preactivations, tighten: Tightening | None = None
     ) -> tuple[Array, Preactivations]:
         region, layers = self.layer_bounds(radius, known)
-        drops, magnitudes = self.propagator.drops(self.rows, region, layers)
+        drops, errors = self.propagator.drops(self.rows, region, layers)
         drops = tighten(drops, region, layers) if tighten else drops
-        slack = self.clean - SAFETY * allowance(jnp.minimum(drops, self.clean), magnitudes)
+        slack = self.clean - allowance(self.propagator.network, jnp.minimum(drops, self.clean), errors)
         ratios = jnp.where(slack > 0, drops / slack, jnp.inf)
         # The search never returns above a radius that failed, so that one's bounds hold from then on.
         keep = functools.partial(jnp.where, jnp.all(ratios < 1))
@@ -121,13 +122,16 @@ def prove(
     farthest = jnp.maximum(image, 1 - image).astype(float)
     limit = norm.length(farthest) if box else jnp.asarray(UNBOUNDED, float)
     region = Region.around(image[None], 1e-3, norm, box)
-    rates, magnitudes = propagator.first_order(
-        rows, lambda gradient: -region.minimum(gradient) / region.epsilon
+    rates, errors = propagator.first_order(
+        rows,
+        lambda gradient: -region.minimum(gradient) / region.epsilon,
+        entry_errors(classifier.network, propagator.centre),
     )
     linear = rates / clean
     distance = jnp.fmin(1 / abs(linear).max(), limit)  # to the boundary, to first order
     finite = jnp.isfinite(propagator.output).all()
-    decisive = finite & (clean > SAFETY * allowance(jnp.zeros(()), magnitudes)).all()
+    valid = in_pixel_range(image) | (not box)
+    decisive = valid & finite & (clean > errors).all()
 
     guess, table = FIRST_GUESS * distance, None
     if plan.inner == "forward":
@@ -144,7 +148,13 @@ def prove(
 
     half_level = 0.5 / LEVELS * norm.diagonal(image.size)  # half a level everywhere
     loose = ~(radius >= jnp.fmin(LOOSE_SHARE * distance, half_level))
-    faults = {"not_finite": ~finite, "misclassified": (clean < 0).any(), "tie": ~decisive, "too_loose": loose}
+    faults = {
+        "out_of_range": ~valid,
+        "not_finite": ~finite,
+        "misclassified": (clean < 0).any(),
+        "tie": ~decisive,
+        "too_loose": loose,
+    }
     status = jnp.select(list(faults.values()), [list(STATUSES).index(name) for name in faults], 0)
     return CertifiedRadius(radius, status.astype(jnp.int32), count)
 

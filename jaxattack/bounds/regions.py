@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxattack.core.inputs import ROUNDING
 from jaxattack.core.norms import L1, L2, LINF, Norm
 from jaxsweep.pytree import PyTree, static
 
@@ -46,6 +47,11 @@ class Region(PyTree):
         if self.norm is L1:
             return -self.epsilon * _largest_in_l1(sizes, headroom, L1_BISECTIONS[exact])
         return -self.epsilon * _largest_in_l2(sizes, headroom, L2_ITERATIONS[exact])
+
+
+def in_pixel_range(image: Array) -> Array:
+    """Whether all pixels lie in [0, 1], up to rounding. Compiled code can't raise, so it must check this."""
+    return ((image >= -ROUNDING) & (image <= 1 + ROUNDING)).all()
 
 
 def safe_norm(squares: Array) -> Array:

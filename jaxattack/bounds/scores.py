@@ -9,8 +9,9 @@ from jax import Array
 from jaxattack.bounds.classifier import LogitNetwork, checked, logit_network
 from jaxattack.bounds.network import Network
 from jaxattack.bounds.plan import BoundOptions, BoundPlan, make_plan
-from jaxattack.bounds.propagation import Propagator, allowance, in_full_precision
+from jaxattack.bounds.propagation import Propagator, in_full_precision
 from jaxattack.bounds.regions import Interval, Region
+from jaxattack.bounds.rounding import allowance
 from jaxattack.bounds.tight import tight_drops
 from jaxattack.core.model import Model
 from jaxattack.core.norms import Norm
@@ -21,10 +22,10 @@ PAIRED_CLASSES = 16  # up to here, probabilities are bounded through the differe
 def lower_bounds(propagator: Propagator, rows: Array, region: Region) -> Array:
     """A lower bound of each of rows · output; -inf where there is none."""
     layers = propagator.layer_bounds(region, propagator.forward_bounds(region))
-    drops, magnitudes = propagator.drops(rows, region, layers)
+    drops, errors = propagator.drops(rows, region, layers)
     if propagator.plan.method == "tight" and propagator.network.activations:
         drops = jnp.minimum(drops, tight_drops(propagator, rows, region, layers))
-    bounds = rows @ propagator.output - drops - allowance(drops, magnitudes)
+    bounds = rows @ propagator.output - drops - allowance(propagator.network, drops, errors)
     return jnp.where(bounds < jnp.inf, bounds, -jnp.inf)
 
 

@@ -1,6 +1,7 @@
 """A function's jaxpr as one flat list of operations. The only module that touches `jax.extend`."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from jaxsweep.errors import InputError
 
 CALLS = frozenset({"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"})
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"})
+COPIES = frozenset({"copy", "copy_p", "name", "sharding_constraint", "squeeze", "stop_gradient"})
 BODIES = ("jaxpr", "call_jaxpr", "fun_jaxpr")  # the parameters in which those keep what they call
 
 
@@ -24,6 +26,7 @@ class Value:
     varies: bool = False  # whether it depends on the argument
     constant: Any = None
     source: "Operation | None" = None
+    inlined: "Value | None" = None  # the same array, from the body of a softmax with a custom derivative
 
     @property
     def made_by(self) -> str:
@@ -58,6 +61,20 @@ class Operation:
     @property
     def name(self) -> str:
         return str(self.primitive.name)
+
+    def only_reshapes(self) -> bool:
+        """Whether every number keeps its place in memory and, up to a cast between floats, its value."""
+        if self.name == "convert_element_type":
+            return jax.numpy.issubdtype(self.outputs[0].dtype, np.floating)
+        if self.name == "transpose":
+            places = np.argsort(self.params["permutation"])
+        elif self.name == "broadcast_in_dim":
+            places = self.params["broadcast_dimensions"]
+        else:
+            return self.name in COPIES or (self.name == "reshape" and self.params["dimensions"] is None)
+        given, made = self.inputs[0].shape, self.outputs[0].shape
+        moved = [place for place, size in zip(places, given) if size > 1]
+        return moved == sorted(moved) and math.prod(given) == math.prod(made)
 
     def __call__(self, *arrays: Any, **changes: Any) -> Any:
         """Apply the primitive to other arrays, with some parameters changed."""
@@ -129,7 +146,7 @@ def _flatten(function: Callable[[Any], Any], argument: Any, inlined: frozenset[s
         for equation in jaxpr.eqns:
             inputs = tuple(map(read, equation.invars))
             if equation.primitive.name in inlined:
-                outputs = walk(next(equation.params[key] for key in BODIES if key in equation.params), inputs)
+                outputs = walk(_body(equation.params), inputs)
             elif inlined > CALLS and equation.params.get("branches_platforms"):
                 outputs = walk(_platform_branch(equation.params), inputs[1:])
             else:
@@ -140,8 +157,21 @@ def _flatten(function: Callable[[Any], Any], argument: Any, inlined: frozenset[s
                 ]
                 operation.outputs = tuple(outputs)
                 operations.append(operation)
+                if operation.name in CUSTOM_DERIVATIVES:
+                    open_softmax(operation)
             values.update(zip(equation.outvars, outputs))
         return [read(atom) for atom in jaxpr.outvars]
+
+    def open_softmax(call: Operation) -> None:
+        """Let `find_logits` see into a softmax or logsumexp. Whatever else uses it keeps its derivative."""
+        start = len(operations)
+        results = walk(_body(call.params), call.inputs)
+        names = {operation.name for operation in operations[start:]}
+        if names >= {"exp", "reduce_sum"} and names.isdisjoint({"dot_general", "conv_general_dilated"}):
+            for value, result in zip(call.outputs, results):
+                value.inlined = result
+        else:
+            del operations[start:]
 
     # A new lambda each time: JAX caches traces by function, and the function may have captured tracers.
     closed = jax.make_jaxpr(lambda array: function(array))(argument)
@@ -150,6 +180,10 @@ def _flatten(function: Callable[[Any], Any], argument: Any, inlined: frozenset[s
     if len(outputs) != 1:
         raise InputError(f"the function must return one array, such as its scores, not {len(outputs)}")
     return Graph(start, operations, outputs[0])
+
+
+def _body(params: dict[str, Any]) -> Any:
+    return next(params[key] for key in BODIES if key in params)
 
 
 def _platform_branch(params: dict[str, Any]) -> Any:
@@ -257,16 +291,12 @@ def _is_per_row(value: Value, rows: int) -> bool:
 def _unwrapped(value: Value, *, broadcasts: bool = False) -> Value:
     """The value before steps that keep every number in its place, and with `broadcasts` before broadcasts."""
     while value.source:
-        name, inner = value.made_by, value.operands[0] if value.operands else value
-        kept = np.prod(inner.shape) == np.prod(value.shape)
-        if not (
-            name in ("copy", "copy_p", "stop_gradient", "squeeze")
-            or (name == "reshape" and value.source.params["dimensions"] is None)
-            or (name == "broadcast_in_dim" and (kept or broadcasts))
-            or (name == "convert_element_type" and jax.numpy.issubdtype(value.dtype, np.floating))
-        ):
+        if value.inlined:
+            value = value.inlined
+        elif value.source.only_reshapes() or (broadcasts and value.made_by == "broadcast_in_dim"):
+            value = value.operands[0]
+        else:
             break
-        value = inner
     return value
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from jaxattack.bounds.classifier import checked, logit_network
 from jaxattack.bounds.plan import BoundOptions, BoundPlan, make_plan
 from jaxattack.bounds.propagation import in_full_precision, is_traced
 from jaxattack.bounds.radius import STATUSES, CertifiedRadius, prove
-from jaxattack.bounds.regions import Interval, Region
+from jaxattack.bounds.regions import Interval, Region, in_pixel_range
 from jaxattack.bounds.scores import bound_scores
 from jaxattack.core.batching import map_batches
 from jaxattack.core.inputs import as_images, as_pixels
@@ -100,8 +101,9 @@ def certify_subject(
     memory: int | None = None,
     progress: bool = False,
     interruptible: bool = False,
+    deadline: float = math.inf,
 ) -> Certificate:
-    """`certify`, on inputs that are prepared already."""
+    """`certify`, on prepared inputs. Images not begun by `deadline` (`time.monotonic`) stay "interrupted"."""
     model, images, labels = checked(subject.model), subject.images, subject.labels
     options, norm = BoundOptions(method, inner, memory), Norm.of(norm).order
     if subject.scorer.random or subject.scorer.depends_on_batch:
@@ -116,6 +118,8 @@ def certify_subject(
     room = lanes * int(np.clip(CALL_WORK // max(plan.work * lanes, 1), 1, LARGEST_CALL))
 
     def run(batch: np.ndarray) -> np.ndarray:
+        if time.monotonic() > deadline:
+            return batch
         padded = np.resize(batch, room)
         proofs = _prove_all(
             model, images[padded], labels[padded], len(batch), Norm.of(norm), box, options, lanes
@@ -211,6 +215,7 @@ def score_bounds(
     """Lower and upper bounds (N, outputs) on `model(images)` within `epsilon`, one number or one an image.
 
     They can be differentiated, in reverse mode, with respect to the images, `epsilon` and the parameters.
+    Under `jit`, an image outside [0, 1] or a negative `epsilon` can't be refused, and gets NaN.
 
     Args:
         images: (N, H, W, C), floats in [0, 1] or uint8.
@@ -249,7 +254,9 @@ def _score_bounds(
     plan = make_plan(classifier.network, options, differentiable=True)
 
     def one(image: Array, epsilon: Array) -> Interval:
-        return bound_scores(classifier, plan, image, Region.around(image[None], epsilon, norm, box), logits)
+        ends = bound_scores(classifier, plan, image, Region.around(image[None], epsilon, norm, box), logits)
+        valid = (in_pixel_range(image) | (not box)) & (epsilon >= 0)  # traced ones have not been checked
+        return jnp.where(valid, ends[0], jnp.nan), jnp.where(valid, ends[1], jnp.nan)
 
     return _map(one, plan, options, images, epsilons)
 

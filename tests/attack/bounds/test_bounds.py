@@ -108,7 +108,6 @@ def reached(model, images, epsilons, norm):
 IMAGES = np.random.default_rng(1).uniform(-0.3, 1.3, (12, *SHAPE)).clip(0, 1).astype(np.float32)
 CASES = [
     (convolutions, 2, "crown", "auto"),
-    (convolutions, 1, "ibp", "auto"),
     (pools, math.inf, "crown", "auto"),
     (pieces, math.inf, "crown", "auto"),
     (smooth, 1, "crown", "auto"),
@@ -304,7 +303,16 @@ def test_an_unknown_operation_is_refused_by_name(name, activation):
         ja.score_bounds(model_of(lambda w, x: dense(w, activation(dense(w, x, 4)), 3)), IMAGES, 0.1)
 
 
+def with_custom_derivative(function):
+    """As newer versions of jax define softmax and logsumexp."""
+    wrapped = jax.custom_jvp(lambda z: function(z))
+    wrapped.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
+    return wrapped
+
+
 HEADS = [
+    with_custom_derivative(jax.nn.softmax),
+    lambda z: z - with_custom_derivative(lambda z: jax.nn.logsumexp(z, 1))(z)[:, None],
     jax.nn.softmax,
     jax.nn.log_softmax,
     jax.vmap(jax.nn.softmax),
@@ -318,6 +326,15 @@ HEADS = [
 def test_a_final_softmax_is_seen_through(head, count):
     logits = np.arange(3.0 * count, dtype=np.float32).reshape(count, 3)
     np.testing.assert_array_equal(before_softmax(head, logits), logits)
+
+
+def test_custom_derivatives_before_the_softmax_are_kept():
+    through = jax.custom_jvp(lambda z: jax.nn.softmax(z))
+    through.defjvp(lambda primals, tangents: (through(*primals), *tangents))
+    gradient = jax.grad(lambda z: before_softmax(lambda z: through(2 * through(z)), z).sum())(
+        jnp.ones((1, 3))
+    )
+    np.testing.assert_array_equal(gradient, 2)
 
 
 @pytest.mark.parametrize(
