@@ -86,6 +86,8 @@ def parse_numbers(option: str, text: str | None) -> list[float] | None:
 
 def _readings(cell: str) -> dict[str, Decimal]:
     """The value with each decimal mark that the text allows."""
+    if cell.isdecimal():  # most cells, and the same with either mark
+        return dict.fromkeys(_STYLES, Decimal(cell))
     text = unicodedata.normalize("NFKC", cell)
     found = {}
     for mark, style in _STYLES.items():

@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from jaxopt_ima.formats.tables import Table
-from jaxopt_ima.formats.units import QUANTITIES, SCALES, SUFFIXED, Measure, digits, scale, split_value
+from jaxopt_ima.formats.units import (
+    QUANTITIES,
+    SCALES,
+    SUFFIXED,
+    Measure,
+    digits,
+    scale,
+    spelled,
+    split_value,
+)
 from jaxopt_ima.spec.system import FIELDS, as_name
 from jaxsweep.errors import InputError
 from jaxsweep.numbers import EXACT
@@ -30,14 +39,14 @@ def convert_units(path: Path, data: dict[str, Any], tables: Mapping[str, Table])
             label = tables[part].units.get(field) if part in tables else None
             if label and isinstance(row[field], Decimal):
                 row[field] = Measure(row[field], label)
-            elif isinstance(row[field], str) and part not in tables:
+            elif isinstance(row[field], str) and part not in tables and not row[field][-1:].isdigit():
                 number, label = split_value(field, row[field].strip())
                 with contextlib.suppress(ArithmeticError):  # validation names it
                     row[field] = Measure(Decimal(number), label) if label else row[field]
         measured = [(part, row, field) for part, row, field in slots if isinstance(row[field], Measure)]
         if not measured:
             continue
-        target = as_name(units.get(quantity)) or _implied_unit(path, quantity, slots, tables)
+        target = as_name(units.get(quantity)) or spelled(_implied_unit(path, quantity, slots, tables))
         data["units"] = units = {**units, quantity: target}
         factors: dict[str, Decimal] = {}
         for part, row, field in measured:

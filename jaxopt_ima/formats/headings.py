@@ -71,7 +71,7 @@ def find_headings(grid: Grid, kind: str, columns: Mapping[str, str]) -> tuple[in
         whole = {column: bare(str(cell)) for column, cell in row.items()}
         stems = {column: bare(split_heading(str(cell))[0]) for column, cell in row.items()}
         # The user's headings first, as typed and then in any case (T and t may differ); ours next.
-        wanted = [(field, heading, row) for field, heading in own.items()]
+        wanted: list[tuple[str, str, Mapping[int, Cell]]] = [(key, text, row) for key, text in own.items()]
         wanted += [(field, bare(text), texts) for texts in (whole, stems) for field, text in own.items()]
         wanted += [(field, text, stems) for field, text in spellings]
         found: dict[int, str] = {}

@@ -45,6 +45,12 @@ def scale(quantity: str, label: str | None) -> Fraction | None:
     return SCALES[quantity].get(text.removesuffix("s") if len(text) > 3 else text)
 
 
+def spelled(label: str) -> str:
+    """`MS` as ms and `KIB` as KiB, for reports. Other labels stay as they are."""
+    usual = ("s", "ms", "us", "ns", "KiB", "MiB", "GiB")
+    return next((unit for unit in usual if unit.lower() == label.lower().replace(" ", "")), label)
+
+
 def is_unit(quantity: str | None, label: str) -> bool:
     """Whether `label` is a unit of "time" or "memory", with a scale or without."""
     multiple = re.sub(r"^[x×* ]*\d[\d.,]*", "", label)  # "10 ms" has no scale here, and is not ms
@@ -67,7 +73,7 @@ def split_heading(heading: str) -> tuple[str, str]:
 
 def split_value(field: str, text: str) -> tuple[str, str]:
     """The number and the unit in `250 ms`; the text and no unit if it ends in none of that field's."""
-    found = re.fullmatch(r"(?!0[xX])(.*\d) ?([^\W\d_]+)", text)
+    found = text[-1:].isalpha() and re.fullmatch(r"(?!0[xX])(.*\d) ?([^\W\d_]+)", text)
     return (found[1], found[2]) if found and is_unit(SUFFIXED.get(field), found[2]) else (text, "")
 
 
