@@ -1,12 +1,17 @@
 """What a partition is supplied with: on a given node, or while its node is not yet known."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
+from typing import TYPE_CHECKING
 
 from jaxopt_ima.spec.supply import Fluid, Supply, common_unit, whole_units
-from jaxopt_ima.spec.system import Node, Partition, System
 from jaxopt_ima.spec.windows import MajorFrame, Reservation, build_frame, reservation_on
+
+if TYPE_CHECKING:  # the kernels import this module, and must not need pydantic
+    from jaxopt_ima.spec.system import Node, Partition, System
 
 Option = tuple[Fraction, Fraction, Fraction]  # a partition's frame and period on a node, and the switch
 

@@ -4,20 +4,24 @@ Each resource is scaled to the smallest integers that hold its demands exactly. 
 numbers, so rounding a capacity or a deadline down changes no verdict, and units don't change the search.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from jaxopt_ima.spec.hosting import assumed_supplies
 from jaxopt_ima.spec.response import TaskTiming
 from jaxopt_ima.spec.supply import Supply, common_unit, whole_units
-from jaxopt_ima.spec.system import Node, Partition, System, Task
 from jaxopt_ima.spec.windows import in_ticks, reservation_on
 from jaxsweep.errors import InputError
+
+if TYPE_CHECKING:  # the kernels import this module, and must not need pydantic
+    from jaxopt_ima.spec.system import Node, Partition, System, Task
 
 Group = tuple[int, ...]
 INVERSE_HEADROOM = "inverse_headroom"

@@ -1,5 +1,7 @@
 """A node's major frame: its table of windows, built or as an integrator gives it, and what that supplies."""
 
+from __future__ import annotations
+
 import bisect
 import dataclasses
 import functools
@@ -8,11 +10,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jaxopt_ima.spec.placement import Placed, place
 from jaxopt_ima.spec.supply import Span, Supply, common_unit, whole_units
-from jaxopt_ima.spec.system import Node, Partition
+
+if TYPE_CHECKING:  # the kernels import this module, and must not need pydantic
+    from jaxopt_ima.spec.system import Node, Partition
 
 MAX_WINDOWS = 100_000  # in one major frame
 
