@@ -23,10 +23,10 @@ from jaxopt_ima.problems.bin_coding import BinCoding, CategoricalCoding
 from jaxopt_ima.problems.coding import Coding
 from jaxopt_ima.problems.fitness import LARGEST_TOTAL
 from jaxopt_ima.problems.periodic import DemandTest, demand_test
-from jaxopt_ima.spec.level import Level, Resource, partition_level, task_level
 from jaxsweep.pytree import PyTree
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the kernels load no reader's libraries
+    from jaxopt_ima.spec.level import Level, Resource
     from jaxopt_ima.spec.system import System
 
 _EXACT_IN_FLOAT = 2**22
@@ -135,11 +135,15 @@ def task_problem(system: System) -> AllocationProblem:
 
     With periodic tasks the second is 1 / headroom, on one whole window a period.
     """
+    from jaxopt_ima.spec.level import task_level
+
     return from_level(task_level(system))
 
 
 def partition_problem(system: System) -> AllocationProblem:
     """Partitions into nodes: minimise utilization (Eq. 11) and communication delay (Eq. 12)."""
+    from jaxopt_ima.spec.level import partition_level
+
     return from_level(partition_level(system))
 
 

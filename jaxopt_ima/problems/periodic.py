@@ -1,14 +1,16 @@
 """The cheap deadline test of `spec.demand_table`, in the kernels' int32."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax import Array
 
 from jaxopt_ima.spec.demand_table import demand_table
-from jaxopt_ima.spec.level import Level
 from jaxsweep.errors import InputError
 from jaxsweep.pytree import PyTree, static
+
+if TYPE_CHECKING:
+    from jaxopt_ima.spec.level import Level
 
 
 class DemandTest(PyTree):
@@ -22,7 +24,7 @@ class DemandTest(PyTree):
     headroom: bool = static()  # whether the second objective is 1 / headroom, and not Eq. 6
 
 
-def demand_test(level: Level, largest: int) -> tuple[Any, int]:
+def demand_test(level: "Level", largest: int) -> tuple[Any, int]:
     """The tables, in NumPy, with no demand much above `largest`, and their unit of time in the timing's."""
     timing = level.timing
     assert timing is not None

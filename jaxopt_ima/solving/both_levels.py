@@ -98,6 +98,8 @@ def _alternate(solver: LevelSolver, pool: Pool, node_moves: int | None) -> Outco
             narrowed = coupling.tasks_for(places, coupling.replica_placing(places, like))
             if narrowed and not pool.offer():
                 pool.add_tasks(solver.solve(narrowed, _LATER_SHARE).front)
+        if (offer := pool.offer()) and 2 * len(offer.nodes) < len(nodes.front):
+            solved(coupling.nodes_for([middle_first(offer.tasks)[0].allocation]), _LATER_SHARE)
     return nodes
 
 

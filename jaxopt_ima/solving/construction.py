@@ -2,6 +2,7 @@
 
 Units that rules bind go first, while there is room. Tasks then follow by falling priority, so that few of
 those already placed are delayed; partitions by falling size. A unit that fits nowhere pushes another out.
+Sampled swaps then level the fullest bins.
 """
 
 import functools
@@ -15,6 +16,9 @@ from jaxopt_ima.spec.level import Group, Level
 
 CONSTRUCTED_ABOVE = 500  # items; up to here the annealer does as well from random starts
 _MOST_TRIES = 48  # bins whose deadlines are tested for one unit
+_STEPS_A_BIN, _MOST_STEPS = 16, 12_000  # of levelling; a step takes about half a millisecond
+_OWN_SAMPLE, _OTHER_SAMPLE = 12, 256  # items of the fullest bin and of the others that a step pairs
+_SWAPS_TRIED, _PATIENCE = 3, 6  # in a step; and steps that fail before a bin is left as it is
 _MOST_EJECTIONS = 20_000  # tried in all: a few seconds, after which the level is likely too full
 
 
@@ -22,7 +26,13 @@ def constructed(level: Level) -> Iterator[Places]:
     """Two allocations, which may break rules: one balances utilization, and one lowers the cost."""
     tables = _Tables(level)
     for balanced in (True, False):
-        yield _Packing(tables, balanced).fill()
+        packing = _Packing(tables, balanced)
+        packing.fill()
+        if balanced:
+            packing.level_out(np.array(tables.rates))
+        elif level.periodic:  # the share of a partition's time that is used is the main part of its headroom
+            packing.level_out(np.eye(len(tables.rates))[:, :1] / np.maximum(tables.capacities[0], 1))
+        yield packing.allocation()
 
 
 class _Tables:
@@ -76,7 +86,7 @@ class _Packing:
             self.ranks = [np.zeros(0, int)] * len(level.bins)  # of each bin's tasks
             self.slack = np.zeros_like(tables.test.times)  # (points, tasks) supply less demand
 
-    def fill(self) -> Places:
+    def fill(self) -> None:
         tables, level = self.tables, self.tables.level
         sizes = sum(demand.max(axis=1) * rate.mean() for demand, rate in zip(tables.demands, tables.rates))
         turn = tables.position if level.timing else -np.asarray(sizes)
@@ -87,11 +97,59 @@ class _Packing:
             return origin[unit[0]] < 0, choices, -len(unit), turn[unit[0]]
 
         for unit in sorted(units(level), key=freedom):
-            if not self._place(unit, origin[unit[0]]) and not self._place_by_ejection(unit):
-                self.places[list(unit)] = -2
-        unplaced = np.flatnonzero(self.places < 0)
-        self.places[unplaced] = [np.argmax(tables.allowed(item)) for item in unplaced]
-        return tuple(self.places.tolist())
+            if not self._place(unit, origin[unit[0]]):
+                self._place_by_ejection(unit)
+
+    def allocation(self) -> Places:
+        """With the items that found no room in the first bin that is open to them."""
+        places = enumerate(self.places.tolist())
+        return tuple(
+            bin_ if bin_ >= 0 else int(np.argmax(self.tables.allowed(item))) for item, bin_ in places
+        )
+
+    def level_out(self, rates: np.ndarray) -> None:
+        """Lower the largest Σ rate · load, for `rates` (resources, bins), by swaps with the fullest bin."""
+        tables, draw = self.tables, np.random.default_rng(0)
+        if tables.level.origin or self.places.min() < 0 or any(own.shape[1] > 1 for own in tables.demands):
+            return
+        # The last column is no item: to swap with it is to move.
+        demands = np.pad(np.array(tables.demands)[..., 0], ((0, 0), (0, 1)))
+        single = np.array([unit[0] for held in self.held for unit in held if len(unit) == 1], int)
+        stuck = np.zeros(len(self.held))  # steps that failed since the bin last changed
+        for _ in range(min(_STEPS_A_BIN * len(self.held), _MOST_STEPS) if len(single) else 0):
+            scores = (self.loads * rates).sum(axis=0)
+            fullest = int(np.where(stuck < _PATIENCE, scores, -1).argmax())
+            own = draw.permutation([unit[0] for unit in self.held[fullest] if len(unit) == 1])[:_OWN_SAMPLE]
+            others = np.append(draw.choice(single, _OTHER_SAMPLE), [-1] * (_OTHER_SAMPLE // 8))
+            bins = np.where(others < 0, draw.integers(len(scores), size=len(others)), self.places[others])
+            change = demands[:, own.astype(int), None] - demands[:, None, others]
+            here = scores[fullest] - np.tensordot(rates[:, fullest], change, 1)
+            there = scores[bins] + (rates[:, None, bins] * change).sum(axis=0)
+            room = np.array(tables.capacities) - self.loads
+            fits = ((change <= room[:, None, bins]) & (-change <= room[:, fullest, None, None])).all(axis=0)
+            after = np.where(fits & (bins != fullest), np.maximum(here, there), np.inf)
+            stuck[fullest] += 1
+            for _ in range(_SWAPS_TRIED if len(own) else 0):
+                mine, theirs = best = np.unravel_index(after.argmin(), after.shape)
+                if after[best] >= scores[fullest] * (1 - 1e-9):
+                    break
+                if self._swap(int(own[mine]), fullest, int(others[theirs]), int(bins[theirs])):
+                    stuck[[fullest, bins[theirs]]] = 0
+                    break
+                after[:, theirs] = np.inf
+
+    def _swap(self, item: int, source: int, other: int, destination: int) -> bool:
+        """Swap two items, or move one if `other` is −1, unless that breaks a rule."""
+        trips = [((item,), source, destination), ((other,), destination, source)][: 1 + (other >= 0)]
+        for unit, old, _ in trips:
+            self._remove(unit, old)
+        done = [trip for trip in trips if self._open(trip[0])[trip[2]] and self._insert(trip[0], trip[2])]
+        if len(done) < len(trips):
+            for unit, _, new in done:
+                self._remove(unit, new)
+            for unit, old, _ in trips:
+                self._insert(unit, old)
+        return len(done) == len(trips)
 
     def _place(self, unit: Group, preferred: int = -1, avoided: int = -1) -> bool:
         tables, loads = self.tables, self.loads + self._demand(unit)
@@ -146,12 +204,12 @@ class _Packing:
         return demand
 
     def _open(self, unit: Group) -> np.ndarray:
-        open_ = np.ones(len(self.held) + 2, bool)  # the last two stand for items that have no bin
+        open_ = np.ones(len(self.held) + 1, bool)  # the last stands for items that have no bin
         for item in unit:
-            open_[:-2] &= self.tables.allowed(item)
+            open_[:-1] &= self.tables.allowed(item)
             for group in self.tables.rivals.get(item, ()):
                 open_[self.places[list(group)]] = False
-        return open_[:-2]
+        return open_[:-1]
 
     def _insert(self, unit: Group, bin_: int) -> bool:
         """Put `unit` into the bin, unless a task would then be late."""

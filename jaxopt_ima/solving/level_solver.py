@@ -21,7 +21,7 @@ from jaxsweep.ui.terminal import progress_bar
 EXPLANATION_SECONDS = 10.0  # at most, beyond the search: for a proof, and again for an explanation
 _EXACT_SECONDS = 20.0  # nominal ones that `auto` gives the exact method where there is no time limit
 _EXACT_SHARE = 0.7  # of a time limit
-_ANNEALED_UP_TO = 4000  # items; past this a search of seconds doesn't give each item a few moves
+_ANNEALED_UP_TO = 1000  # items; past this a search of seconds gives each item too few moves to gain much
 _MOST_CELLS = 2_000_000  # items × bins; past this the lanes' tables take gigabytes
 _TASK_PASSES, _NODE_PASSES = 8, 25  # that the exact method usually needs: one for each point of the front
 
@@ -105,9 +105,8 @@ class LevelSolver:
             starts = [evaluate(level, places) for places in constructed(level)]
             budget.deadline += time.monotonic() - began
             asked = self.name == "memetic" or self.parameters
-            if len(level.items) > _ANNEALED_UP_TO and not asked and non_dominated(starts):
-                return starts
-            if len(level.items) * len(level.bins) > _MOST_CELLS and not asked:
+            enough = len(level.items) > _ANNEALED_UP_TO and non_dominated(starts) and not budget.timed
+            if not asked and (enough or len(level.items) * len(level.bins) > _MOST_CELLS):
                 return starts
 
         from jaxopt_ima.solving.search import configured, search

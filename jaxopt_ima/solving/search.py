@@ -28,6 +28,7 @@ _MIGRATION_SECONDS = 0.05  # nominal ones between two migrations
 _ISLANDS = 2  # on any machine, so that the number of cores doesn't change a result
 _LARGE_LEVEL_SECONDS = 2.5
 _CHECKED_ITEMS = 100_000  # in all the points of a front: a second or two of exact analysis
+_FEW_PAIRS = 31
 _UNLIMITED = 2**31 - 1
 
 
@@ -93,7 +94,9 @@ def _memetic_sizes(level: Level, effort: float) -> dict[str, int]:
     lanes = 1 << (min(max(2048 // (items + bins), 4), 64).bit_length() - 1)
     seconds = _LARGE_LEVEL_SECONDS if items > CONSTRUCTED_ABOVE else min(max(items**0.5 / 2, 1), 10)
     generations = seconds / seconds_a_generation(lanes, items, bins)
-    generations /= 1 + level.periodic + bool(level.timing and level.together) / 2  # these moves cost more
+    generations /= (
+        1 + 2 * bool(level.timing and level.timing.supplies) + bool(level.timing and level.together) / 2
+    )  # these moves cost more
     # However large the level, each item gets its turn often enough to find a place.
     generations = round(effort * max(generations, 20 * min(items, CONSTRUCTED_ABOVE) / MOVES))
     archive_size = min(_CHECKED_ITEMS // items + 2, 256)
@@ -128,6 +131,10 @@ class _Islands(_SingleRun):
 
     def __init__(self, key: Any, problem: AllocationProblem, algorithm: Algorithm) -> None:
         lanes = max(-(-algorithm.population_size // _ISLANDS), 4)
+        # A level is searched again with a few more pairs to keep apart. Repeats spare a new compilation.
+        if count := len(problem.separate):
+            pairs = np.resize(problem.separate, (1 << max(count - 1, _FEW_PAIRS).bit_length(), 2))
+            problem = problem.replace(separate=jax.device_put(pairs))
         super().__init__(key, problem, algorithm.replace(population_size=lanes))
 
     def start(self, rows: np.ndarray | None) -> Any:

@@ -7,8 +7,9 @@ import pytest
 
 import jaxopt_ima as ima
 from jaxopt_ima.solving.advice import enlarged
+from jaxopt_ima.solving.reference import levels_within_design
 from jaxopt_ima.spec.design import Design
-from tests.ima.small_systems import pareto
+from tests.ima.small_systems import every_feasible, pareto
 
 
 def apart(system, tasks, partitions):
@@ -173,3 +174,15 @@ def test_levels_that_are_each_feasible_may_be_infeasible_together():
         solution = ima.solve(0, pair_of_replicas(**changes))
         assert (solution.tasks.status, solution.partitions.status) == ("feasible", "infeasible")
         assert "replicas a" in solution.partitions.why_not.reason
+
+
+def test_studies_search_each_level_within_a_whole_design():
+    levels = levels_within_design(pair_of_replicas(together=[["p0", "p1", "p2"]]))
+    assert not any(map(every_feasible, levels.values()))
+    system = pair_of_replicas()
+    tasks, partitions = levels_within_design(system).values()
+    design = ima.allocation_of(ima.solve(0, system))
+    assert every_feasible(tasks)
+    for level in (tasks, partitions):
+        for found in every_feasible(level):
+            assert ima.check(system, design | {level.kind: level.named(found.allocation)})
