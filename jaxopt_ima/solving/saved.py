@@ -87,7 +87,7 @@ def _solution(document: Mapping[str, Any]) -> Solution:
         front = tuple(
             Point(
                 float(point["utilization"]),
-                1 / point["headroom"] if periodic else float(point[LEVELS[kind].cost_name]),
+                1 / float(point["headroom"]) if periodic else float(point[LEVELS[kind].cost_name]),
                 dict(point["allocation"]),
             )
             for point in part["front"]

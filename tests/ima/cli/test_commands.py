@@ -1,6 +1,7 @@
 """`solve`, `check` and `export`, as a user runs them."""
 
 import csv
+import ctypes
 import hashlib
 import html
 import json
@@ -16,7 +17,9 @@ from xml.etree import ElementTree
 import pytest
 import xmlschema
 
+import jaxopt_ima as ima
 from jaxopt_ima.cli import main
+from jaxopt_ima.solving.level_solver import LevelSolver
 from jaxsweep.version import __version__
 
 ROOT = Path(__file__).parents[3]
@@ -185,3 +188,25 @@ def test_bad_input_exits_with_2(run, line, cause):
     assert (status, output) == (2, "")
     assert cause in errors
     assert len(errors.splitlines()) <= 2
+
+
+def test_ctrl_c_in_solve_keeps_the_result_and_says_so(run, monkeypatch):
+    exact = LevelSolver._exact
+
+    def interrupted(solver, level, budget):
+        outcome = exact(solver, level, budget)
+        if level.kind == "partitions":
+            solver.stop.interrupt.set()
+        return outcome
+
+    monkeypatch.setattr(LevelSolver, "_exact", interrupted)
+    status, out, err = run("solve s.json --json --out o", s=ODD)
+    assert (status, json.loads(out)["interrupted"]) == (130, True)
+    assert "Interrupted" in err
+    assert run("check s.json o/allocation.json")[0] == 0
+
+
+def test_the_milp_solver_prints_nothing(shared, capfd):
+    ima.solve(0, ima.load(shared / "faults/milp_prints.json"))
+    ctypes.CDLL(None).fflush(None)
+    assert capfd.readouterr().out == ""
