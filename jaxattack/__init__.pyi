@@ -1,3 +1,4 @@
+from .attacks.gradient.apgd import APGD as APGD
 from .attacks.gradient.controlled_lp import ControlledLp as ControlledLp
 from .attacks.gradient.controlled_ssim import ControlledSSIM as ControlledSSIM
 from .attacks.gradient.deepfool import DeepFool as DeepFool

@@ -11,6 +11,7 @@ ATTACKS = Registry(
         "fgsm": "jaxattack.attacks.gradient.pgd:FGSM",
         "bim": "jaxattack.attacks.gradient.pgd:BIM",
         "pgd": "jaxattack.attacks.gradient.pgd:PGD",
+        "apgd": "jaxattack.attacks.gradient.apgd:APGD",
         "deepfool": "jaxattack.attacks.gradient.deepfool:DeepFool",
         "as-es": "jaxattack.attacks.score.ases:ASES",
         "patch-search": "jaxattack.attacks.score.patch_search:PatchSearch",

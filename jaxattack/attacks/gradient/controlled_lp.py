@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxattack.attacks.base import Goal, Limits
 from jaxattack.attacks.gradient import descent
 from jaxattack.attacks.gradient.descent import DescentAttack, DescentState, LpAttack, TargetSelection
+from jaxattack.attacks.gradient.losses import Loss
 from jaxattack.core.box import unblocked
 from jaxattack.core.model import Model
 from jaxattack.core.norms import L1, ORDERS
@@ -35,6 +36,7 @@ class ControlledLp(LpAttack, DescentAttack):
         growth: the steps in which Algorithm 1 grows the change.
         rivals: the most classes to try.
         direction: "margin", or "bound" for the gradient of Eq. 19's bound gap. A new one compiles again.
+        loss: "margin", or one of `PGD`'s, which then picks the class too. A new one compiles again.
 
     Example:
         >>> import jax, jaxattack as ja
@@ -52,6 +54,7 @@ class ControlledLp(LpAttack, DescentAttack):
     growth: int = traced(3, low=1)
     rivals: int = traced(9, low=1)
     direction: str = static("margin", choices=("margin", "bound"))
+    loss: Loss = static("margin")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,7 +70,9 @@ class ControlledLp(LpAttack, DescentAttack):
 
     def init(self, key: Array, model: Model, goal: Goal) -> DescentState:
         fitting = 3 * self.steps // (5 * (self.growth + 1))  # the refinement keeps two fifths of the steps
-        wanted = 1 if self.direction == "bound" else jnp.minimum(self.rivals, fitting)
+        wanted = (
+            1 if self.direction == "bound" or self.loss != "margin" else jnp.minimum(self.rivals, fitting)
+        )
         return DescentState.start(goal)._replace(rivals=TargetSelection.start(model, goal, wanted))
 
     def step(self, state: DescentState, model: Model, goal: Goal) -> DescentState:
@@ -77,7 +82,9 @@ class ControlledLp(LpAttack, DescentAttack):
         refining_from = period * state.rivals.trials
         on_trial, position = state.steps < refining_from, state.steps % period
         growing, new_trial = on_trial & (position < growth), on_trial & (position == 0)
-        rivals, logits, direction = state.rivals.logits_and_grad(model, goal, state.image, new_trial)
+        rivals, logits, direction = state.rivals.logits_and_grad(
+            model, goal, state.image, new_trial, self.loss
+        )
         if self.direction == "bound":
             direction = -descent.zero_nonfinite(self._bound_gradient(model, goal, state.image))
         weighted = lax.cond(self.alpha == 0, lambda: direction, lambda: direction + self._dct(state.image))

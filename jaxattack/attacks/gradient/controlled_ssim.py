@@ -9,11 +9,12 @@ from jax import Array
 from jaxattack.attacks.base import Goal, Limits
 from jaxattack.attacks.gradient import descent
 from jaxattack.attacks.gradient.descent import DescentAttack, DescentState
+from jaxattack.attacks.gradient.losses import Loss, loss_value
 from jaxattack.core.box import stretch, unblocked
 from jaxattack.core.metrics import masking, ssim_to
 from jaxattack.core.model import Model
 from jaxattack.core.norms import L2
-from jaxsweep.pytree import traced
+from jaxsweep.pytree import static, traced
 
 _STRIDE = 0.5  # of the change's own length, falling to nothing at the last step
 _SIZE_TOLERANCE = 1e-4  # relative: well inside the 1e-3 of SSIM that the re-check allows
@@ -23,23 +24,24 @@ class ControlledSSIM(DescentAttack):
     """An example at an exact structural similarity to the clean image.
 
     Each step descends Eq. 26's Lagrangian, with the multiplier that leaves SSIM as it is to first order
-    (gradient projection), and then scales the change until SSIM is on target. Nothing compiles again.
+    (gradient projection), and then scales the change until SSIM is on target.
 
     Args:
         ssim: the similarity to reach, above 0 and at most 1.
         steps: the most gradients an image.
+        loss: "ce", "margin", "dlr", or a function of (logits, label). A new one compiles again.
     """
 
     ssim: float = traced(0.9, above=0, high=1)
     steps: int = traced(50, low=1)
+    loss: Loss = static("ce")
 
     def limits(self, goal: Goal) -> Limits:
         return Limits(ssim=self.ssim, exact=True)
 
     def step(self, state: DescentState, model: Model, goal: Goal) -> DescentState:
-        logits, direction = descent.logits_and_grad(
-            model, state.image, functools.partial(descent.log_odds, goal)
-        )  # Eq. 27
+        objective = functools.partial(loss_value, self.loss, goal)  # Eq. 27
+        logits, direction = descent.logits_and_grad(model, state.image, objective)
         pixels, preconditioner, compare = goal.image.ravel(), masking(goal.image).ravel(), ssim_to(goal.image)
 
         def similarity(change: Array) -> Array:

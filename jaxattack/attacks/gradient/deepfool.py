@@ -7,6 +7,7 @@ from jax import lax
 from jaxattack.attacks.base import CROSSING, UNTARGETED, Goal, Limits
 from jaxattack.attacks.gradient import descent
 from jaxattack.attacks.gradient.descent import DescentAttack, DescentState, LpAttack
+from jaxattack.attacks.gradient.losses import Loss, margin_weights
 from jaxattack.core.box import into_box, nearest_on_grid, unblocked
 from jaxattack.core.inputs import LEVELS
 from jaxattack.core.model import Model
@@ -25,12 +26,14 @@ class DeepFool(LpAttack, DescentAttack):
         steps: the most steps. Each is one query, with a gradient for every candidate class.
         overshoot: how far a step goes past the boundary, as a share of its length.
         candidates: how many of the likeliest other classes are considered. A new number compiles again.
+        loss: "margin", or one of `PGD`'s, which then picks the class too. A new one compiles again.
     """
 
     norm: float = static(2, choices=ORDERS)
     steps: int = traced(50, low=1)
     overshoot: float = traced(0.02, low=0)
     candidates: int = static(9, low=1)
+    loss: Loss = static("margin")
 
     def limits(self, goal: Goal) -> Limits:
         return Limits(self.norm)
@@ -42,8 +45,10 @@ class DeepFool(LpAttack, DescentAttack):
         own = jax.nn.one_hot(jnp.where(untargeted, goal.label, goal.target), classes, dtype=logits.dtype)
         _, others = lax.top_k(jnp.where(own > 0, -jnp.inf, logits), min(self.candidates, classes - 1))
         leads = own[None] - jax.nn.one_hot(others, classes, dtype=logits.dtype)
-        leads *= jnp.where(untargeted, 1, -1)
-        margins = (leads * logits[None]).sum(1)
+        leads *= jnp.where(untargeted, 1, -1) / goal.unit
+        margins = (leads * logits[None]).sum(1) + goal.slack
+        if self.loss != "margin":
+            leads, margins = margin_weights(self.loss, goal, logits)[None], goal.margin(logits)[None]
         gradients = descent.zero_nonfinite(jax.vmap(pull_back)(-leads)[0])
         directions = jax.vmap(unblocked, (None, None, 0))(pixels, state.change, gradients)
         distances = margins / jax.vmap(self.lp.dual.length)(directions)

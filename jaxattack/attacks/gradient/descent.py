@@ -1,4 +1,4 @@
-"""What the gradient attacks share: losses, the gradient query, and a descent that stops at a success."""
+"""What the gradient attacks share: the gradient query, and a descent that stops at a success."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -10,12 +10,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxattack.attacks.base import CROSSING, UNTARGETED, Found, Goal, GradientAttack
-from jaxattack.core.box import Size, onto_grid
+from jaxattack.attacks.gradient.losses import Loss, margin_weights, require_loss
+from jaxattack.core.box import TINY, Size, into_box, onto_grid
 from jaxattack.core.model import Model
-from jaxattack.core.norms import Norm
+from jaxattack.core.norms import L1, L2, LINF, Norm
+from jaxattack.core.smoothing import measure_widths, smoothed
 
 COARSENESS = 1e-5
 """Rounding grows with the logits, so a closest example goes this share of the largest past `CROSSING`."""
+# In L2 and L1 an attack gathers its change on few pixels, and moves the layers further than noise does.
+_SMOOTHING = {LINF: 0.5, L2: 2.0, L1: 6.0}
 
 
 def flat_logits(model: Model, goal: Goal) -> Callable[[Array], Array]:
@@ -23,11 +27,17 @@ def flat_logits(model: Model, goal: Goal) -> Callable[[Array], Array]:
     return lambda point: model.logits(point.reshape(1, *goal.image.shape))[0]
 
 
-def logits_and_grad(model: Model, image: Array, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
-    """One query: the logits at `image`, and the flat direction in which `loss(logits)` falls fastest."""
+def logits_and_grad(
+    model: Model, image: Array, loss: Callable[[Array], Array], widths: Array | None = None
+) -> tuple[Array, Array]:
+    """One query: the logits at `image`, and the flat direction in which `loss(logits)` falls fastest.
+
+    With `widths`, the direction is that of the smoothed model.
+    """
 
     def scored(point: Array) -> tuple[Array, Array]:
-        logits = model.logits(point.reshape(1, *image.shape))[0]
+        batch = point.reshape(1, *image.shape)
+        logits = (model.logits(batch) if widths is None else smoothed(model.logits, batch, widths))[0]
         return -loss(logits), logits
 
     direction, logits = jax.grad(scored, has_aux=True)(image.ravel())
@@ -38,15 +48,12 @@ def zero_nonfinite(direction: Array) -> Array:
     return jnp.where(jnp.isfinite(direction), direction, 0)
 
 
-def log_odds(goal: Goal, logits: Array) -> Array:
-    """The log-odds of the label, or against the target.
-
-    Its gradient points where cross-entropy's does, but doesn't vanish where the softmax saturates.
-    """
-    untargeted = goal.target == UNTARGETED
-    own = jnp.arange(len(logits)) == jnp.where(untargeted, goal.label, goal.target)
-    odds = jnp.where(own, logits, 0).sum() - jax.nn.logsumexp(jnp.where(own, -jnp.inf, logits))
-    return jnp.where(untargeted, odds, -odds)
+def smoothing_widths(key: Array, model: Model, goal: Goal, norm: Norm, radius: ArrayLike) -> Array:
+    """Widths for `smoothed`, for each unit of radius, as measured under random signs of length `radius`."""
+    pixels, radius = goal.image.ravel(), jnp.maximum(jnp.float32(radius), TINY)
+    noise = jax.random.rademacher(key, pixels.shape, jnp.float32) * radius / norm.diagonal(pixels.size)
+    widths = measure_widths(flat_logits(model, goal), pixels, pixels + into_box(pixels, noise))
+    return _SMOOTHING[norm] * widths / radius
 
 
 class DescentState(NamedTuple):
@@ -76,7 +83,15 @@ class DescentState(NamedTuple):
         return optax.tree.cast_like(moved, self)  # with 64-bit JAX, a step widens some types
 
 
-class LpAttack(GradientAttack):
+class LossAttack(GradientAttack):
+    """An attack that may have a static field `loss`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_loss(getattr(self, "loss", "margin"), type(self).__name__)
+
+
+class LpAttack(LossAttack):
     """An attack with a static field `norm`, the order that users give."""
 
     if TYPE_CHECKING:
@@ -89,7 +104,7 @@ class LpAttack(GradientAttack):
         return Norm.of(self.norm)
 
 
-class DescentAttack(GradientAttack):
+class DescentAttack(LossAttack):
     """An attack whose state is a `DescentState`, with one query a step."""
 
     def init(self, key: Array, model: Model, goal: Goal) -> DescentState:
@@ -103,7 +118,7 @@ class DescentAttack(GradientAttack):
 
 
 def is_adversarial(goal: Goal, logits: Array, confidence: ArrayLike = 0.0) -> Array:
-    return goal.margin(logits) < -CROSSING - confidence
+    return goal.margin(logits) < -CROSSING - confidence / goal.unit
 
 
 def perturb(goal: Goal, change: Array) -> Array:
@@ -115,6 +130,11 @@ def quantize_within(goal: Goal, change: Array, size: Size, level: ArrayLike) -> 
     if goal.quantize:
         change = onto_grid(goal.image.ravel(), change, size, level)
     return perturb(goal, change)
+
+
+def quantize_in_ball(goal: Goal, change: Array, norm: Norm, radius: ArrayLike) -> Array:
+    """The image for a change that lies in the ball. Rounding makes it no longer."""
+    return quantize_within(goal, change, norm.length, jnp.minimum(norm.length(change), radius))
 
 
 class TargetSelection(NamedTuple):
@@ -139,12 +159,22 @@ class TargetSelection(NamedTuple):
         return cls(trials, current=zero, tried=tried, best=zero, score=jnp.float32(jnp.inf), change=change)
 
     def logits_and_grad(
-        self, model: Model, goal: Goal, image: Array, new_trial: Array
+        self,
+        model: Model,
+        goal: Goal,
+        image: Array,
+        new_trial: Array,
+        loss: Loss,
+        widths: Array | None = None,
     ) -> tuple[Self, Array, Array]:
         """One query on the current class's margin. A `new_trial` turns to the likeliest untried class."""
-        logits, direction = logits_and_grad(
-            model, image, lambda logits: self._next_class(new_trial, logits).margin(goal, logits)
-        )
+
+        def objective(logits: Array) -> Array:
+            if loss == "margin":
+                return self._next_class(new_trial, logits).margin(goal, logits)
+            return jnp.sum(logits * margin_weights(loss, goal, jax.lax.stop_gradient(logits)))
+
+        logits, direction = logits_and_grad(model, image, objective, widths)
         return self._next_class(new_trial, logits), logits, direction
 
     def _next_class(self, new_trial: Array, logits: Array) -> Self:
@@ -167,4 +197,4 @@ class TargetSelection(NamedTuple):
         """The label's lead over the current class or, with a single trial, the goal's own margin."""
         classes = jnp.arange(len(logits))
         lead = jnp.where(classes == goal.label, logits, 0) - jnp.where(classes == self.current, logits, 0)
-        return jnp.where(self.trials > 1, lead.sum(), goal.margin(logits))
+        return jnp.where(self.trials > 1, lead.sum() / goal.unit + goal.slack, goal.margin(logits))

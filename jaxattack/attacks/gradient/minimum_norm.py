@@ -13,7 +13,14 @@ import optax
 from jax import Array
 
 from jaxattack.attacks.base import CROSSING, Found, Goal, Limits
-from jaxattack.attacks.gradient.descent import COARSENESS, LpAttack, TargetSelection, perturb
+from jaxattack.attacks.gradient.descent import (
+    COARSENESS,
+    LpAttack,
+    TargetSelection,
+    perturb,
+    smoothing_widths,
+)
+from jaxattack.attacks.gradient.losses import Loss
 from jaxattack.core.box import into_box, nearest_on_grid, unblocked
 from jaxattack.core.model import Model
 from jaxattack.core.norms import L1, L2, LINF, ORDERS
@@ -27,6 +34,8 @@ _AIM = 1.5  # steps aim this many crossing margins past the boundary, so that a 
 _LINE_SEARCH_STEPS, _GRID_LINE_SEARCH_STEPS = 3, 10  # rounding makes Newton's steps unreliable
 _LEAST_GROWTH, _GRID_LEAST_GROWTH = 2e-4, 0.01  # of a failing scale; doubled at each of the next steps
 _GROWTH_DOUBLINGS = 10
+_PROBE = 0.05  # a change to every pixel, under which the smoothing's widths are measured
+_SMOOTHING = 0.5  # less than at a fixed radius: the slope has to say how far the boundary is
 _EXTRA_STEPS = 16  # further steps for an image that has no example yet
 
 
@@ -71,6 +80,7 @@ class _MinimumNormState(NamedTuple):
     point: Array  # the change that the model sees next
     best: Array  # the least change known to succeed
     distance: Array  # its length, or infinity
+    widths: Array | None  # of the smoothing, for each unit of distance
     rivals: TargetSelection
     refining_from: Array  # the step at which the trials end
     line_search: _LineSearch
@@ -92,6 +102,9 @@ class MinimumNorm(LpAttack):
         rivals: the most classes to try.
         certified: compute the certified radius first, unless `attack` is given `floors`. Steps are never
             sized by a smaller distance, and an example that meets it ends the search. Compiles again.
+        loss: "margin", or one of `PGD`'s, which then picks the class too. A new one compiles again.
+        smooth: follow the gradients of a smoothed model, which pass through rounding, steps and dead ReLUs.
+            Examples are still judged on the model itself. Compiles again.
 
     Example:
         >>> import jax, jaxattack as ja
@@ -105,6 +118,8 @@ class MinimumNorm(LpAttack):
     steps: int | None = traced(None, low=4)
     rivals: int = traced(9, low=1)
     certified: bool = static(False)
+    loss: Loss = static("margin")
+    smooth: bool = static(False)
 
     @property
     def floor_norm(self) -> float | None:
@@ -117,13 +132,17 @@ class MinimumNorm(LpAttack):
         zeros, infinity = jnp.zeros(goal.image.size, jnp.float32), jnp.float32(jnp.inf)
         trial, line_search_from, _ = self._schedule(goal)
         fitting = 2 * line_search_from // (3 * trial)  # trials take at most two thirds of the steps
-        rivals = TargetSelection.start(model, goal, jnp.minimum(self.rivals, fitting))
+        rivals = TargetSelection.start(
+            model, goal, jnp.minimum(self.rivals, fitting) if self.loss == "margin" else 1
+        )
+        probe = _PROBE * self.lp.diagonal(goal.image.size)
         return _MinimumNormState(
             change=zeros,
             momentum=zeros,
             point=zeros,
             best=zeros,
             distance=infinity,
+            widths=smoothing_widths(key, model, goal, self.lp, probe) if self.smooth else None,
             rivals=rivals,
             refining_from=rivals.trials * trial,
             line_search=_LineSearch(scale=jnp.float32(1), low=jnp.float32(0), high=infinity),
@@ -138,9 +157,19 @@ class MinimumNorm(LpAttack):
         pixels, steps = goal.image.ravel(), state.steps + 1
         image = (pixels + state.point).reshape(goal.image.shape)
         new_trial = on_trial & (state.steps % trial == 0)
-        rivals, logits, direction = state.rivals.logits_and_grad(model, goal, image, new_trial)
+        fading = jnp.clip(
+            (line_search_from - state.steps) / jnp.maximum(line_search_from - state.refining_from, 1), 0, 1
+        )
+        widths = (
+            None
+            if state.widths is None
+            else state.widths * jnp.float32(_SMOOTHING * fading * self.lp.length(state.point))
+        )
+        rivals, logits, direction = state.rivals.logits_and_grad(
+            model, goal, image, new_trial, self.loss, widths
+        )
 
-        crossing = CROSSING + COARSENESS * jnp.abs(logits).max()
+        crossing = CROSSING + COARSENESS * jnp.abs(logits).max() / goal.unit
         adversarial, distance = goal.margin(logits) < -crossing, self.lp.length(state.point)
         closer = adversarial & (distance < state.distance) & (in_line_search | (not goal.quantize))
         distance = jnp.where(closer, distance, state.distance)
@@ -172,6 +201,7 @@ class MinimumNorm(LpAttack):
             point=point,
             best=jnp.where(closer, state.point, state.best),
             distance=distance,
+            widths=state.widths,
             rivals=rivals,
             refining_from=jnp.where(last, steps, state.refining_from),
             line_search=line_search,
