@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,6 +16,7 @@ from jaxsweep.ui.cli import ForceOption, JsonOption, SeedOption
 from jaxsweep.ui.terminal import print_table
 
 MANY_IMAGES = 2000
+_MOMENT = 1e-9  # seconds that are left when loading alone has used up the time limit
 
 
 @with_inputs
@@ -27,12 +29,14 @@ def command(
     ] = None,
     method: Annotated[
         Literal["auto", "crown", "ibp", "tight", "none"],
-        typer.Option(help="How to certify. auto is crown, loosened where that would take too long."),
+        typer.Option(help="How to certify. auto is crown, loosened or skipped where that would take too long."),
     ] = "auto",
     steps: Annotated[
-        int | None, typer.Option(min=4, help="Gradients an image; by default 40 in L2, more in others.")
+        int | None, typer.Option(min=4, help="Gradients an image in the first search: 40 in L2, more in others.")
     ] = None,
-    queries: Annotated[int, typer.Option(min=1, help="With no gradients: queries for each radius.")] = 1000,
+    queries: Annotated[int, typer.Option(min=1, help="Queries an image and radius, in attacks on scores.")] = 1000,
+    time_limit: Annotated[float | None, typer.Option(metavar="SECONDS", help="Begin no further work after this long.")] = None,
+    surrogate: Annotated[str | None, typer.Option(metavar="MODEL", help="Also transfer examples from this model. An ONNX file gets the same options.")] = None,
     fail_under: Annotated[
         str | None,
         typer.Option(
@@ -53,8 +57,12 @@ def command(
     """Bracket each image's distance to a misclassification, and report certified and attacked accuracy."""
     from jaxattack.data.outputs import ATTACK_RESULTS
 
+    if time_limit is not None and not time_limit > 0:
+        raise InputError(f"--time-limit must be a number of seconds above 0, not {time_limit}")
+    start = time.monotonic()
     order, epsilons, least = parse_norm(norm), parse_epsilons(epsilon), _share(fail_under)
     subject = inputs.open(batch_size=batch_size)
+    other = surrogate and inputs.open_surrogate(surrogate)
     results = inputs.reserve(out, force, ATTACK_RESULTS)
     if inputs.limit is None and len(subject.labels) > MANY_IMAGES:
         print(
@@ -71,10 +79,12 @@ def command(
         subject,
         order,
         epsilons,
-        method=None if method == "none" else method,
+        method=method,
         steps=steps,
         queries=queries,
         progress=True,
+        time_limit=time_limit and max(time_limit - (time.monotonic() - start), _MOMENT),
+        surrogate=other,
     )
     summary = evaluation.summary()
     if results:
@@ -85,6 +95,8 @@ def command(
         _show(summary, Norm.of(order).name)
     if out is not None:
         print(f"The report is {out / 'report.html'}", file=sys.stderr)
+    if evaluation.bracket.interruption is not None:
+        raise evaluation.bracket.interruption
     if least is not None:
         # The default sizes run from harmless to ruinous, so only the middle one is judged.
         judged = summary["robustness"][-1 if epsilons else len(summary["robustness"]) // 2]
@@ -94,7 +106,10 @@ def command(
             f"The {fail_on} accuracy at ε = {judged['epsilon']:.4g}, {accuracy:.2%}, {verdict} {least:.2%}.",
             file=sys.stderr,
         )
-        if accuracy < least:
+        unfinished = fail_on == "attacked" and not summary["attacks_finished"] and judged["certified_accuracy"] < least
+        if unfinished and accuracy >= least:
+            print("That is no pass, since the time limit cut the attacks short.", file=sys.stderr)
+        if accuracy < least or unfinished:
             raise typer.Exit(1)
 
 
@@ -103,13 +118,15 @@ def _show(summary: dict[str, Any], norm: str) -> None:
     rows = []
     for at in summary["robustness"]:
         certified, attacked = at["certified_accuracy"], at["attacked_accuracy"]
-        rows.append([at["epsilon"], f"{certified:.1%}", f"{attacked - certified:.1%}", f"{attacked:.1%}"])
-    print_table(f"Accuracy under a change in {norm}", ["ε", "certified", "undecided", "attacked"], rows)
+        shares = (f"{share:.1%}" for share in (certified, attacked - certified, attacked))
+        causes = (", ".join(f"{name} {count}" for name, count in at[key].items()) for key in ("proved_by", "broken_by"))
+        rows.append([at["epsilon"], *shares, *causes])
+    print_table(f"Accuracy under a change in {norm}", ["ε", "certified", "undecided", "attacked", "proved by", "broken by"], rows)
     lower, upper = summary["median_bracket"].values()
     if summary["clean_accuracy"]:
         found = f"{upper:.4g} (closest example found)" if math.isfinite(upper) else "no example found"
         print(f"Median bracket: {lower:.4g} (certified radius) to {found}")
-    for note in summary["missing"]:
+    for note in summary["notes"] + summary["missing"]:
         print(note)
 
 

@@ -56,7 +56,7 @@ class Norm(abc.ABC):
     def distances(self, images: Any, others: Any) -> np.ndarray:
         """The distance (N,) between each pair of images (N, ...), on the host and in float64."""
         changes = np.asarray(others, np.float64) - np.asarray(images)
-        return np.linalg.norm(changes.reshape(len(changes), -1), self.order, axis=1)
+        return np.linalg.norm(changes.reshape(-1, math.prod(changes.shape[1:])), self.order, axis=1)
 
     def diagonal(self, size: int) -> float:
         """The length of a change of 1 to each of `size` entries."""

@@ -1,48 +1,36 @@
-"""Both ends of each image's distance to a misclassification: a proof below, an example above."""
+"""Both ends of each image's distance to a misclassification: attacks, bounds, and the order of the two."""
 
-import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+import numbers
+import sys
+import time
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
-from jaxattack.attacks.base import Attack
 from jaxattack.attacks.gradient.minimum_norm import MinimumNorm
-from jaxattack.attacks.score.sparse_rs import SparseRS
 from jaxattack.attacks.score.square import Square
 from jaxattack.bounds.nodes import UnsupportedOperation
+from jaxattack.bounds.plan import METHODS
 from jaxattack.core.model import BlackBox, Model
 from jaxattack.core.norms import Norm
-from jaxattack.driver.attacking import attack_subject
+from jaxattack.driver.brackets import Bracket
 from jaxattack.driver.certification import certify_subject, plan_for
-from jaxattack.driver.results import STATUSES, VERDICTS, AttackResult
+from jaxattack.driver.portfolio import Portfolio
+from jaxattack.driver.results import STATUSES
 from jaxattack.driver.subject import Subject, prepare
+from jaxsweep.errors import InputError
 
 _BOUND_RATE = 5e10  # a plan's floating-point operations that two CPU cores get through in a second
 _SLOW_IMAGE, _SLOW_RUN = 1.0, 120.0  # estimated seconds; past both, "auto" settles for cheaper bounds
-_RUNGS = 9  # radii, each half the one before, at which attacks that see only scores are tried
-
-
-@dataclasses.dataclass
-class Bracket:
-    """For each image, `lower` and `upper` bounds on the least change that misclassifies it."""
-
-    norm: float
-    lower: np.ndarray  # the certified radius; 0 if the image is misclassified or nothing was proved
-    upper: np.ndarray  # the example's distance; 0 if misclassified, inf if none was found, NaN if no fair try
-    adversarial: np.ndarray  # (N, H, W, C): the closest example found, or else the clean image
-    status: np.ndarray  # the attacks' verdict: a key of `results.STATUSES`
-    predicted: np.ndarray  # the class of the clean image
-    adversarial_class: np.ndarray  # the class of `adversarial`
-    correct: np.ndarray  # whether the clean image is classified rightly
-    bound_method: str | None = None  # what proved `lower`
-    missing: list[str] = dataclasses.field(default_factory=list)  # in words, what could not be done and why
-
-    @property
-    def success(self) -> np.ndarray:
-        return self.status == "success"
+_PROBED = 2  # images on which interval bounds are tried, to see whether they are of any use
+_USEFUL = 0.01  # of the distance to an example; a smaller certified radius tells nothing
+_BOUNDS_SHARE = 0.5  # of the time that is left, so that the attacks after them get their turn
+_PASSES = 600  # forward passes that the attacks on an image are worth, as a rule
 
 
 def bracket(
@@ -59,23 +47,36 @@ def bracket(
     batch_size: int | None = None,
     quantize: bool = False,
     progress: bool = False,
+    time_limit: float | None = None,
+    surrogate: Model | None = None,
 ) -> Bracket:
-    """Certify each image, and search for its closest example with `steps` gradients of `MinimumNorm`.
+    """Search for each image's closest example with a portfolio of attacks, and certify a radius around it.
 
     Args:
         key, model, images, labels, batch_size, quantize, progress: as in `attack`.
         norm: 1, 2 or `math.inf`.
-        method: one of `certify`'s, None for no bounds, or "auto": CROWN, with interval bounds for the hidden
-            layers where it would take over a second an image and two minutes in all, by an estimate.
-        queries: for each image and radius, where gradients lead nowhere and score-based attacks take over.
-        radii: sizes at which those attacks are tried, beside a ladder of their own.
+        method: one of `certify`'s; "none" or None for no bounds; or "auto", which is CROWN where that is
+            affordable, else CROWN on interval bounds, and nothing where those prove nothing useful.
+        steps: gradients an image for the first search, by `MinimumNorm`.
+        queries: for each image and radius, in attacks that see only scores.
+        radii: sizes of change, in pixel units, that matter most: the attacks work hardest to pass them.
+        time_limit: seconds after which no further work begins. A compilation under way is finished.
+        surrogate: another `Model` of the same images and classes, from which examples are transferred.
 
     Returns:
-        A `Bracket`, with distances in pixel units. What could not be done is listed in its `missing`.
+        A `Bracket`, with distances in pixel units. What could not be done is listed in its `missing`. After
+        Ctrl-C it warns, and returns what is finished.
     """
     Norm.of(norm)
     subject = prepare(model, images, labels, batch_size)
-    return bracket_subject(key, subject, norm, method, steps, queries, radii, quantize, progress)
+    found = bracket_subject(key, subject, norm, method, steps, queries, radii, quantize, progress, time_limit, surrogate)
+    warn_if_interrupted(found)
+    return found
+
+
+def warn_if_interrupted(found: Bracket) -> None:
+    if found.interruption is not None:
+        warnings.warn(f"stopped by {found.interruption!r}: the brackets are unfinished", stacklevel=3)
 
 
 def bracket_subject(
@@ -88,96 +89,108 @@ def bracket_subject(
     radii: Sequence[float] = (),
     quantize: bool = False,
     progress: bool = False,
+    time_limit: float | None = None,
+    surrogate: Model | None = None,
 ) -> Bracket:
-    """`bracket`, on inputs that are prepared already."""
-    model, images, found = subject.model, subject.images, _unexamined(norm, subject)
-    search, ladder = MinimumNorm(norm, steps), list(_ladder(norm, images.shape[1:], queries, radii))
-    searched = subject.quantized() if quantize else subject
-
-    if isinstance(model, BlackBox):
-        name = model.name or "The model"
-        found.missing.append(f"{name} gives only scores, no bounds and no gradients: nothing is certified.")
-    else:
-        _certify(found, subject, method, progress)
-        result = attack_subject(key, searched, search, None, quantize, progress, floors=found.lower)
-        _enter(found, np.arange(len(images)), result, images)
-
-    left = found.correct & np.isin(found.status, ("no_gradient", "not_found"))
-    if left.any():
-        found.missing.append(
-            f"Gradients gave no example for {left.sum()} images. Attacks that see only scores took over, "
-            "so the true distances may be far smaller than those found."
-        )
-    for radius, rung in ladder:
-        rows = np.flatnonzero(left & ~(found.upper <= radius * (1 + 1e-5)) & (found.lower < radius))
-        if rows.size:
-            result = attack_subject(key, searched.take(rows), rung, None, quantize, progress)
-            _enter(found, rows, result, images)
-            left[rows] = result.success
+    """`bracket`, on inputs that are prepared already. An interruption is only recorded, in the result."""
+    _check(subject, method, radii, time_limit, surrogate)
+    MinimumNorm(norm, steps), Square(queries=queries)  # these check the rest, before any work is done
+    deadline = math.inf if time_limit is None else time.monotonic() + time_limit
+    found = Bracket.unexamined(norm, subject)
+    found.notes.extend(subject.notes)
+    attacks = Portfolio(key, subject, found, tuple(radii), steps, queries, quantize, progress, deadline)
+    try:
+        if isinstance(subject.model, BlackBox):
+            name = subject.model.name or "The model"
+            found.missing.append(f"{name} gives only scores, no bounds and no gradients: nothing is certified.")
+        else:
+            if progress:
+                _print_estimate(subject)
+            attacks.closest()
+            _certify(found, subject, method, radii, progress, deadline)
+            attacks.restarts()
+        if surrogate is not None:
+            attacks.transfer(surrogate)
+        attacks.scores()
+    except KeyboardInterrupt as interruption:
+        found.interruption, found.attacks_finished = interruption, False
+    if not found.attacks_finished:
+        cause = "Ctrl-C" if found.interruption else "The time limit"
+        found.missing.append(f"{cause} cut the attacks short: a full run may find more and closer examples.")
     for status, count in zip(*np.unique(found.status[np.isnan(found.upper)], return_counts=True)):
         found.missing.append(f"{count} images got no fair attack: {STATUSES[status]}.")
     return found
 
 
-def _unexamined(norm: float, subject: Subject) -> Bracket:
-    images, finite, predicted, correct = subject.images, subject.finite, subject.predicted, subject.correct
-    status = np.where(correct, "no_gradient", np.where(finite, "misclassified", "bad_scores")).astype(object)
-    lower, upper = np.zeros(len(images)), np.where(finite & ~correct, 0.0, np.nan)
-    return Bracket(norm, lower, upper, images.copy(), status, predicted, predicted.copy(), correct)
+def _check(subject: Subject, method: Any, radii: Any, time_limit: Any, surrogate: Any) -> None:
+    if method not in (None, "none", "auto", *METHODS):
+        raise InputError(f"method must be auto, none or one of {', '.join(METHODS)}, not {method!r}")
+    if not all(isinstance(radius, numbers.Real) and 0 <= float(radius) < math.inf for radius in radii):
+        raise InputError(f"radii must be finite and at least 0, not {radii!r}")
+    if time_limit is not None and not (isinstance(time_limit, numbers.Real) and float(time_limit) > 0):
+        raise InputError(f"time_limit must be a number of seconds above 0, not {time_limit!r}")
+    if surrogate is not None:
+        if not isinstance(surrogate, Model):
+            raise InputError(f"surrogate must be a Model, which has gradients, not {type(surrogate).__name__}")
+        theirs = prepare(surrogate, subject.images[:1], [0]).logits.shape[1]
+        if theirs != (ours := subject.logits.shape[1]):
+            raise InputError(f"the surrogate has {theirs} classes, but the model has {ours}")
 
 
-def _certify(found: Bracket, subject: Subject, method: str | None, progress: bool) -> None:
-    if method is None:
+def _print_estimate(subject: Subject) -> None:
+    """From the time of one batch, which is compiled already."""
+    rows, start = np.arange(min(len(subject.labels), subject.scorer.batch_size)), time.monotonic()
+    subject.scorer.logits(subject.images, rows)
+    seconds = _PASSES * subject.correct.sum() * (time.monotonic() - start) / len(rows)
+    print(f"Attacking {subject.correct.sum():,} images: roughly {_duration(seconds)}, and compilation.", file=sys.stderr)
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 60:,.0f} minutes" if seconds > 120 else f"{max(seconds, 1):.0f} s"
+
+
+def _certify(found: Bracket, subject: Subject, method: str | None, radii: Sequence[float], progress: bool, deadline: float) -> None:
+    if method in (None, "none"):
         found.missing.append("Bounds were not asked for: nothing is certified.")
         return
-    if subject.scorer.random or subject.scorer.depends_on_batch:
-        found.missing.append(f"{subject.notes[-1]} Nothing is certified.")
+    if found.interruption or (left := deadline - time.monotonic()) <= 0:
+        found.missing.append("The run ended before the bounds: nothing is certified.")
         return
-    inner = "auto"
+    deadline = time.monotonic() + _BOUNDS_SHARE * left
     try:
-        if method == "auto":
-            method, each = "crown", plan_for(subject.model, subject.images.shape[1:]).work / _BOUND_RATE
-            if each > _SLOW_IMAGE and (seconds := each * found.correct.sum()) > _SLOW_RUN:
-                inner = "interval"
-                found.missing.append(
-                    f"Full CROWN would take about {seconds / 60:,.0f} minutes on two cores, so the hidden "
-                    "layers got interval bounds, which are far looser. --method crown runs it in full."
-                )
-        certificate = certify_subject(subject, found.norm, method, inner=inner, progress=progress)
+        inner = _affordable_inner(found, subject, radii, progress) if method == "auto" else "auto"
+        if inner is None:
+            return
+        method = "crown" if method == "auto" else method
+        certificate = certify_subject(subject, found.norm, method, inner=inner, progress=progress, interruptible=True, deadline=deadline)
     except UnsupportedOperation as error:
         found.missing.append(f"Nothing is certified: {error}")
         return
-    found.lower[:] = np.where(found.correct, certificate.radius, 0)
     found.bound_method = "crown-ibp" if method == "crown" and certificate.inner == "interval" else method
+    rows = np.flatnonzero(found.correct)
+    found.enter_proofs(rows, certificate.radius[rows], found.bound_method)
+    if "interrupted" in certificate.status and time.monotonic() < deadline:
+        found.interruption = KeyboardInterrupt()
     for status, message in certificate.messages.items():
         if status not in ("certified", "misclassified"):
             found.missing.append(f"Bounds on {np.sum(certificate.status == status)} images: {message}")
 
 
-def _enter(found: Bracket, rows: np.ndarray, result: AttackResult, images: np.ndarray) -> None:
-    """Keep what `result`, an attack on `rows`, has improved."""
-    if result.interruption is not None:
-        raise result.interruption
-    # From the image as given, which a search among 8-bit images has rounded.
-    distance = Norm.of(found.norm).distances(images[rows], result.adversarial)
-    distance[~result.success] = np.inf
-    if (inside := rows[distance < found.lower[rows]]).size:
-        raise RuntimeError(f"a bound is wrong: image {inside[0]} has an example inside its certified radius")
-    open_ = found.correct[rows] & ~found.success[rows]
-    found.status[rows[open_]] = result.status[open_]
-    found.upper[rows[open_]] = np.where(np.isin(result.status[open_], VERDICTS), np.inf, np.nan)
-    closer = distance < found.upper[rows]
-    found.upper[rows[closer]], found.adversarial[rows[closer]] = distance[closer], result.adversarial[closer]
-    found.adversarial_class[rows[closer]] = result.predicted[closer]
-
-
-def _ladder(
-    norm: float, shape: tuple[int, ...], queries: int, radii: Sequence[float]
-) -> Iterator[tuple[float, Attack]]:
-    """Attacks that see only scores, the largest radius first. An image leaves the ladder where it stands."""
-    widest = 0.5 * Norm.of(norm).diagonal(math.prod(shape))  # every entry moves by half its range
-    for radius in sorted({*(widest / 2**rung for rung in range(_RUNGS)), *radii}, reverse=True):
-        if norm != 1:
-            yield radius, Square(radius, norm, queries)
-        elif pixels := min(int(radius / shape[-1]), 64):  # Square has no L1 form
-            yield radius, SparseRS(pixels=pixels, queries=queries)
+def _affordable_inner(found: Bracket, subject: Subject, radii: Sequence[float], progress: bool) -> str | None:
+    """How CROWN should bound the hidden layers; None if what is affordable would prove nothing useful."""
+    plan, rows = plan_for(subject.model, subject.images.shape[1:]), np.flatnonzero(found.correct)
+    each = plan.work / _BOUND_RATE
+    if not rows.size or (plan.inner != "interval" and (each <= _SLOW_IMAGE or each * len(rows) <= _SLOW_RUN)):
+        if progress:
+            print(f"Certifying: roughly {_duration(each * len(rows))}, and compilation.", file=sys.stderr)
+        return "auto"
+    why = "The network is too large for full CROWN" if plan.inner == "interval" else f"Full CROWN would take about {_duration(each * len(rows))} (--method crown runs it)"
+    if progress:
+        print(f"{why}. Trying interval bounds.", file=sys.stderr)
+    rows = rows[np.argsort(-found.upper[rows])[:_PROBED]]  # the most robust
+    radius = certify_subject(subject.take(rows), found.norm, "ibp").radius
+    if (radius < np.fmin(_USEFUL * found.upper[rows], min(filter(None, radii), default=math.inf))).all():
+        found.missing.append(f"{why}, and interval bounds prove only {radius.max():.1g} on the most robust images: bounds were skipped.")
+        return None
+    found.missing.append(f"{why}, so the hidden layers got interval bounds, which are far looser.")
+    return "interval"

@@ -11,7 +11,8 @@ from jax import Array
 
 from jaxattack.core.model import BlackBox, Model
 from jaxattack.core.norms import Norm
-from jaxattack.driver.bracketing import Bracket, bracket_subject
+from jaxattack.driver.bracketing import bracket_subject, warn_if_interrupted
+from jaxattack.driver.brackets import AT_RADIUS, Bracket
 from jaxattack.driver.subject import Subject, prepare
 from jaxsweep.errors import InputError
 from jaxsweep.files import StrPath
@@ -62,8 +63,11 @@ class Evaluation:
             "norm": self.bracket.norm,
             **self._figures(np.ones(len(labels), bool)),
             "bound_method": self.bracket.bound_method,
-            "statuses": dict(collections.Counter(sorted(self.bracket.status))),
+            "statuses": _counts(self.bracket.status),
+            "found_by": _counts(self.bracket.found_by),
+            "attacks_finished": self.bracket.attacks_finished,
             "missing": self.bracket.missing,
+            "notes": self.bracket.notes,
             "classes": [
                 {"label": label, "name": self.class_name(label), **self._figures(labels == label)}
                 for label in np.unique(labels).tolist()
@@ -83,8 +87,7 @@ class Evaluation:
         return self.bracket.correct & (self.bracket.lower >= epsilon)
 
     def _standing(self, epsilon: float) -> np.ndarray:
-        # An example that was placed at `epsilon` exactly may measure a rounding error more.
-        return (self.bracket.upper > epsilon * (1 + 1e-5)) | self._certified(epsilon)
+        return (self.bracket.upper > epsilon * AT_RADIUS) | self._certified(epsilon)
 
     def _figures(self, chosen: np.ndarray) -> dict[str, Any]:
         found = self.bracket
@@ -96,6 +99,8 @@ class Evaluation:
                     "epsilon": epsilon,
                     "certified_accuracy": float(self._certified(epsilon)[chosen].mean()),
                     "attacked_accuracy": float(self._standing(epsilon)[chosen].mean()),
+                    "proved_by": _counts(found.proved_by[chosen & self._certified(epsilon)]),
+                    "broken_by": _counts(found.found_by[chosen & ~self._standing(epsilon)]),
                 }
                 for epsilon in self.epsilons
             ],
@@ -104,6 +109,10 @@ class Evaluation:
                 "upper": _median(found.upper[chosen & found.correct]),
             },
         }
+
+
+def _counts(names: np.ndarray) -> dict[str, int]:
+    return dict(collections.Counter(sorted(filter(None, names))))
 
 
 def _median(distances: np.ndarray) -> float:
@@ -136,7 +145,7 @@ def evaluate(
         epsilons: the sizes of change to report at, with pixels in [0, 1]; by default five usual ones.
         class_names, data_name, files: for the report. `files` says where each image came from.
         batch_size: the most images in one call of the model.
-        options: those of `bracket`.
+        options: those of `bracket`, such as `method`, `time_limit` and `surrogate`.
 
     Returns:
         An `Evaluation`.
@@ -151,7 +160,9 @@ def evaluate(
     subject = prepare(
         model, images, labels, batch_size, class_names=class_names, files=files, data_name=data_name
     )
-    return evaluate_subject(key, subject, norm, epsilons, **options)
+    evaluation = evaluate_subject(key, subject, norm, epsilons, **options)
+    warn_if_interrupted(evaluation.bracket)
+    return evaluation
 
 
 def evaluate_subject(

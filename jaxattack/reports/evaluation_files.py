@@ -18,7 +18,7 @@ from jaxsweep.ui.pages import figure_uri, new_figure, png_uri, write_page
 GALLERY = 12
 _CURVE_POINTS = 400
 _COLUMNS = "index file label label_name predicted correct status lower upper adversarial_class"
-_PNG_COLUMNS = "png png_class png_distance"
+_LATER_COLUMNS = "png png_class png_distance found_by proved_by"
 
 
 def write_evaluation(folder: StrPath, evaluation: Evaluation, force: bool = False) -> None:
@@ -43,8 +43,8 @@ def _write(folder: Path, evaluation: Evaluation) -> None:
         found.upper,
         found.adversarial_class,
     )
-    rows = ([*row, *pngs.get(row[0], ("", "", ""))] for row in columns)
-    write_csv(folder / "images.csv", f"{_COLUMNS} {_PNG_COLUMNS}".split(), rows)
+    rows = ([*row, *pngs.get(row[0], ("", "", "")), found.found_by[row[0]], found.proved_by[row[0]]] for row in columns)
+    write_csv(folder / "images.csv", f"{_COLUMNS} {_LATER_COLUMNS}".split(), rows)
     write_page(
         folder / "report.html",
         "jaxattack",
@@ -112,6 +112,7 @@ def _gallery(evaluation: Evaluation) -> list[dict[str, Any]]:
                 "taken_for": evaluation.class_name(found.adversarial_class[row]),
                 "lower": found.lower[row],
                 "upper": found.upper[row],
+                "found_by": found.found_by[row],
                 "gain": gain,
                 **{name: png_uri(to_png(picture[..., shown])) for name, picture in pictures.items()},
             }

@@ -51,7 +51,7 @@ class _APGDState(NamedTuple):
 class APGD(LpAttack):
     """PGD with momentum and a step size that adapts itself, from a random point of the ball.
 
-    At each checkpoint where the loss has stalled, the step is halved and the search returns to its best point.
+    At each checkpoint where the loss has stalled, the step is halved, from the best point so far.
     In L1 the steps are sparse, and follow the sparsity of that point.
 
     Args:

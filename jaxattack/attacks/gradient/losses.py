@@ -1,4 +1,4 @@
-"""The losses that gradient attacks descend: each maps logits (classes,) to a number that falls towards a win."""
+"""The losses of the gradient attacks: each maps logits (classes,) to a number that falls towards a win."""
 
 from collections.abc import Callable
 
@@ -26,7 +26,7 @@ def log_odds(goal: Goal, logits: Array) -> Array:
 
 
 def logits_ratio(goal: Goal, logits: Array) -> Array:
-    """The difference of logits ratio (Croce and Hein 2020, Eq. 6 and 7), negated. Two classes get the margin."""
+    """The difference of logits ratio (Croce and Hein 2020), negated. Two classes get the margin."""
     if len(logits) < 3:
         return goal.margin(logits)
     top = lax.top_k(logits, min(len(logits), 4))[0]

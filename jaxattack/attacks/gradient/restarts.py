@@ -2,8 +2,8 @@
 
 Each restart aims at one rival class, as in MultiTargeted (Gowal et al. 2019). Short ones screen the classes;
 ever longer ones then go to the classes that came nearest, as in successive halving, with an exploration bonus
-as in UCB. An image stops when its margin is too large for the gradients that it has had. Only ratios of logits
-are used, so their scale changes nothing.
+as in UCB. An image stops when its margin is too large for the gradients that it has had. Only ratios of
+logits are used, so their scale changes nothing.
 """
 
 from typing import NamedTuple
@@ -31,8 +31,8 @@ _SHRINKING_STRIDE = 0.5  # in radii: stay near the example
 _BONUS = 0.05  # each restart makes a class look this much of the clean margin farther
 _MOMENTUM = 0.5
 _WIDTH_CYCLE = (1.0, 2.5, 0.4)  # later restarts vary the smoothing, since the best width depends on the model
-# With a share m of its margin left, an image gets _BUDGET / m^_BUDGET_POWER gradients. On adversarially trained
-# networks, every image that 300 gradients broke fell within this.
+# With a share m of its margin left, an image gets _BUDGET / m^_BUDGET_POWER gradients. On adversarially
+# trained networks, every image that 300 gradients broke fell within this.
 _BUDGET, _BUDGET_POWER = 14.0, 1.2
 
 
