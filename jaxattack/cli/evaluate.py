@@ -62,7 +62,7 @@ def command(
     start = time.monotonic()
     order, epsilons, least = parse_norm(norm), parse_epsilons(epsilon), _share(fail_under)
     subject = inputs.open(batch_size=batch_size)
-    other = surrogate and inputs.open_surrogate(surrogate)
+    other = None if surrogate is None else inputs.open(surrogate, batch_size).model
     results = inputs.reserve(out, force, ATTACK_RESULTS)
     if inputs.limit is None and len(subject.labels) > MANY_IMAGES:
         print(
