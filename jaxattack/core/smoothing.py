@@ -2,7 +2,7 @@
 
 The model's jaxpr is run as it is, but its kinks and jumps get other derivatives:
 
-- Rounding, casts to integers and `stop_gradient` pass the gradient straight through.
+- Rounding, casts to integers, bit masks and `stop_gradient` pass the gradient straight through.
 - A step, wherever it occurs (the slope of a ReLU, a sign, a comparison), becomes a sigmoid of some width.
 - Saturating and periodic functions get about the slope that they have under noise of that width.
 
@@ -24,7 +24,7 @@ from jaxattack.core.graph import CUSTOM_DERIVATIVES, Graph, Operation, Value, tr
 Width = Callable[[Array], Array]
 """From the input of the next smoothed operation to its width, in that input's units."""
 
-_TINY = 1e-30
+_TINY, _HUGE = 1e-30, 1e18  # the square of the latter is still finite
 _GAUSSIAN = 1.7  # the deviation of the normal distribution that is closest to a logistic one of scale 1
 _ROUNDING = frozenset({"round", "floor", "ceil", "stop_gradient", "reduce_precision"})
 _COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
@@ -34,19 +34,9 @@ _REARRANGING = "reshape transpose squeeze broadcast_in_dim concatenate slice rev
 _ARITHMETIC = "add sub mul div neg max min clamp abs reduce_sum reduce_max dot_general conv_general_dilated"
 _FOR_TWINS = frozenset(f"{_REARRANGING} {_ARITHMETIC}".split())
 _LOGIC = {"and": jnp.multiply, "or": lambda a, b: a + b - a * b, "not": lambda a: 1 - a}
-_HANDLED = frozenset(
-    {
-        *_ROUNDING,
-        *_COMPARISONS,
-        *_SATURATING,
-        *_PERIODIC,
-        *_LOGIC,
-        *_FOR_TWINS,
-        "convert_element_type",
-        "select_n",
-        "sign",
-    }
-)
+_SHIFTS = {"shift_left": 1, "shift_right_logical": -1, "shift_right_arithmetic": -1}
+_OTHERS = ("convert_element_type", "select_n", "sign", "rem")
+_HANDLED = _FOR_TWINS.union(_ROUNDING, _COMPARISONS, _SATURATING, _PERIODIC, _LOGIC, _SHIFTS, _OTHERS)
 _OPAQUE = frozenset(
     {"pure_callback", "io_callback", "while", "bitcast_convert_type"}
 )  # need their own derivative
@@ -95,6 +85,7 @@ def _is_float(value: Value) -> bool:
 
 def _step(distance: Array, width: Array) -> Array:
     """A sigmoid from 0 to 1, with the logistic's slope at 0 but no exponential to compute."""
+    distance = jnp.clip(distance, -_HUGE, _HUGE)
     return 0.5 + 0.5 * distance * lax.rsqrt(jnp.square(distance) + jnp.square(2 * width) + _TINY)
 
 
@@ -141,14 +132,14 @@ class _Smoother:
             return None
         value = lax.stop_gradient(result if _is_float(output) else jnp.float32(result))
         floats = [
-            jnp.asarray(array, value.dtype) if twin is None else twin for array, twin in zip(inputs, twins)
+            jnp.asarray(array, jnp.float32) if twin is None else twin for array, twin in zip(inputs, twins)
         ]
-        if (slopes := self._slopes(operation, [lax.stop_gradient(each) for each in floats])) is not None:
+        if (slopes := self._slopes(operation, [jnp.float32(lax.stop_gradient(each)) for each in floats])) is not None:
             return _with_slopes(value, floats, slopes)
         if _is_float(output):
             return None
         if name in _LOGIC:
-            return _LOGIC[name](*floats) if output.dtype == bool else None
+            return _LOGIC[name](*floats)
         changes = dict.fromkeys({"preferred_element_type", "out_dtype"} & set(operation.params))
         return _with_slopes(value, [operation(*map(jnp.float32, floats), **changes)], [1.0])
 
@@ -157,6 +148,12 @@ class _Smoother:
         name, first = operation.name, inputs[0]
         if name in _ROUNDING or name == "convert_element_type":
             return [1.0]
+        if name == "rem":  # mostly seen in x - x % step, which rounds
+            return [0.0, 0.0]
+        if name in _SHIFTS:
+            return [2 ** (_SHIFTS[name] * inputs[1]), 0.0]
+        if name in _LOGIC and operation.outputs[0].dtype != bool:  # a mask that drops low bits
+            return [-1.0] if name == "not" else [1.0, 1.0]
         if name in ("max", "min"):
             lead = (first - inputs[1]) * (1 if name == "max" else -1)
             share = _step(lead, self.width(lead))
