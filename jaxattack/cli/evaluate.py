@@ -29,14 +29,27 @@ def command(
     ] = None,
     method: Annotated[
         Literal["auto", "crown", "ibp", "tight", "none"],
-        typer.Option(help="How to certify. auto is crown, loosened or skipped where that would take too long."),
+        typer.Option(
+            help="How to certify. auto is crown, loosened or skipped where that would take too long."
+        ),
     ] = "auto",
     steps: Annotated[
-        int | None, typer.Option(min=4, help="Gradients an image in the first search: 40 in L2, more in others.")
+        int | None,
+        typer.Option(min=4, help="Gradients an image in the first search: 40 in L2, more in others."),
     ] = None,
-    queries: Annotated[int, typer.Option(min=1, help="Queries an image and radius, in attacks on scores.")] = 1000,
-    time_limit: Annotated[float | None, typer.Option(metavar="SECONDS", help="Begin no further work after this long.")] = None,
-    surrogate: Annotated[str | None, typer.Option(metavar="MODEL", help="Also transfer examples from this model. An ONNX file gets the same options.")] = None,
+    queries: Annotated[
+        int, typer.Option(min=1, help="Queries an image and radius, in attacks on scores.")
+    ] = 1000,
+    time_limit: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Begin no further work after this long.")
+    ] = None,
+    surrogate: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL",
+            help="Also transfer examples from this model. An ONNX file gets the same options.",
+        ),
+    ] = None,
     fail_under: Annotated[
         str | None,
         typer.Option(
@@ -106,7 +119,9 @@ def command(
             f"The {fail_on} accuracy at ε = {judged['epsilon']:.4g}, {accuracy:.2%}, {verdict} {least:.2%}.",
             file=sys.stderr,
         )
-        unfinished = fail_on == "attacked" and not summary["attacks_finished"] and judged["certified_accuracy"] < least
+        unfinished = (
+            fail_on == "attacked" and not summary["attacks_finished"] and judged["certified_accuracy"] < least
+        )
         if unfinished and accuracy >= least:
             print("That is no pass, since the time limit cut the attacks short.", file=sys.stderr)
         if accuracy < least or unfinished:
@@ -119,9 +134,16 @@ def _show(summary: dict[str, Any], norm: str) -> None:
     for at in summary["robustness"]:
         certified, attacked = at["certified_accuracy"], at["attacked_accuracy"]
         shares = (f"{share:.1%}" for share in (certified, attacked - certified, attacked))
-        causes = (", ".join(f"{name} {count}" for name, count in at[key].items()) for key in ("proved_by", "broken_by"))
+        causes = (
+            ", ".join(f"{name} {count}" for name, count in at[key].items())
+            for key in ("proved_by", "broken_by")
+        )
         rows.append([at["epsilon"], *shares, *causes])
-    print_table(f"Accuracy under a change in {norm}", ["ε", "certified", "undecided", "attacked", "proved by", "broken by"], rows)
+    print_table(
+        f"Accuracy under a change in {norm}",
+        ["ε", "certified", "undecided", "attacked", "proved by", "broken by"],
+        rows,
+    )
     lower, upper = summary["median_bracket"].values()
     if summary["clean_accuracy"]:
         found = f"{upper:.4g} (closest example found)" if math.isfinite(upper) else "no example found"

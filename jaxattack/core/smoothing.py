@@ -37,9 +37,7 @@ _LOGIC = {"and": jnp.multiply, "or": lambda a, b: a + b - a * b, "not": lambda a
 _SHIFTS = {"shift_left": 1, "shift_right_logical": -1, "shift_right_arithmetic": -1}
 _OTHERS = ("convert_element_type", "select_n", "sign", "rem")
 _HANDLED = _FOR_TWINS.union(_ROUNDING, _COMPARISONS, _SATURATING, _PERIODIC, _LOGIC, _SHIFTS, _OTHERS)
-_OPAQUE = frozenset(
-    {"pure_callback", "io_callback", "while", "bitcast_convert_type"}
-)  # need their own derivative
+_OPAQUE = ("pure_callback", "io_callback", "while", "bitcast_convert_type")  # need their own derivative
 
 
 def smoothed(function: Callable[[Array], Array], argument: Array, widths: Array) -> Array:
@@ -134,7 +132,9 @@ class _Smoother:
         floats = [
             jnp.asarray(array, jnp.float32) if twin is None else twin for array, twin in zip(inputs, twins)
         ]
-        if (slopes := self._slopes(operation, [jnp.float32(lax.stop_gradient(each)) for each in floats])) is not None:
+        if (
+            slopes := self._slopes(operation, [jnp.float32(lax.stop_gradient(each)) for each in floats])
+        ) is not None:
             return _with_slopes(value, floats, slopes)
         if _is_float(output):
             return None
@@ -200,4 +200,6 @@ class _Smoother:
         )
         shapes = {value.shape for each in graph.operations for value in each.outputs if value.varies}
         names = {each.name for each in graph.operations}
-        return self._graph(graph, inputs[at]) if shapes == {output.shape} and not names & _OPAQUE else None
+        return (
+            self._graph(graph, inputs[at]) if shapes == {output.shape} and names.isdisjoint(_OPAQUE) else None
+        )

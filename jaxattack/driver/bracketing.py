@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -22,6 +21,7 @@ from jaxattack.driver.brackets import Bracket
 from jaxattack.driver.certification import certify_subject, plan_for
 from jaxattack.driver.portfolio import Portfolio
 from jaxattack.driver.results import STATUSES
+from jaxattack.driver.scoring import Scorer
 from jaxattack.driver.subject import Subject, prepare
 from jaxsweep.errors import InputError
 
@@ -69,7 +69,9 @@ def bracket(
     """
     Norm.of(norm)
     subject = prepare(model, images, labels, batch_size)
-    found = bracket_subject(key, subject, norm, method, steps, queries, radii, quantize, progress, time_limit, surrogate)
+    found = bracket_subject(
+        key, subject, norm, method, steps, queries, radii, quantize, progress, time_limit, surrogate
+    )
     warn_if_interrupted(found)
     return found
 
@@ -93,7 +95,8 @@ def bracket_subject(
     surrogate: Model | None = None,
 ) -> Bracket:
     """`bracket`, on inputs that are prepared already. An interruption is only recorded, in the result."""
-    _check(subject, method, radii, time_limit, surrogate)
+    _check(method, radii, time_limit)
+    other = None if surrogate is None else _surrogate_scorer(subject, surrogate)
     MinimumNorm(norm, steps), Square(queries=queries)  # these check the rest, before any work is done
     deadline = math.inf if time_limit is None else time.monotonic() + time_limit
     found = Bracket.unexamined(norm, subject)
@@ -102,15 +105,17 @@ def bracket_subject(
     try:
         if isinstance(subject.model, BlackBox):
             name = subject.model.name or "The model"
-            found.missing.append(f"{name} gives only scores, no bounds and no gradients: nothing is certified.")
+            found.missing.append(
+                f"{name} gives only scores, no bounds and no gradients: nothing is certified."
+            )
         else:
             if progress:
                 _print_estimate(subject)
             attacks.closest()
             _certify(found, subject, method, radii, progress, deadline)
             attacks.restarts()
-        if surrogate is not None:
-            attacks.transfer(surrogate)
+        if other is not None:
+            attacks.transfer(other)
         attacks.scores()
     except KeyboardInterrupt as interruption:
         found.interruption, found.attacks_finished = interruption, False
@@ -122,19 +127,23 @@ def bracket_subject(
     return found
 
 
-def _check(subject: Subject, method: Any, radii: Any, time_limit: Any, surrogate: Any) -> None:
+def _check(method: Any, radii: Any, time_limit: Any) -> None:
     if method not in (None, "none", "auto", *METHODS):
         raise InputError(f"method must be auto, none or one of {', '.join(METHODS)}, not {method!r}")
     if not all(isinstance(radius, numbers.Real) and 0 <= float(radius) < math.inf for radius in radii):
         raise InputError(f"radii must be finite and at least 0, not {radii!r}")
     if time_limit is not None and not (isinstance(time_limit, numbers.Real) and float(time_limit) > 0):
         raise InputError(f"time_limit must be a number of seconds above 0, not {time_limit!r}")
-    if surrogate is not None:
-        if not isinstance(surrogate, Model):
-            raise InputError(f"surrogate must be a Model, which has gradients, not {type(surrogate).__name__}")
-        theirs = prepare(surrogate, subject.images[:1], [0]).logits.shape[1]
-        if theirs != (ours := subject.logits.shape[1]):
-            raise InputError(f"the surrogate has {theirs} classes, but the model has {ours}")
+
+
+def _surrogate_scorer(subject: Subject, surrogate: Any) -> Scorer:
+    if not isinstance(surrogate, Model):
+        raise InputError(f"surrogate must be a Model, which has gradients, not {type(surrogate).__name__}")
+    rows = slice(subject.scorer.batch_size)
+    other = prepare(surrogate, subject.images[rows], 0 * subject.labels[rows])
+    if (theirs := other.logits.shape[1]) != (ours := subject.logits.shape[1]):
+        raise InputError(f"the surrogate has {theirs} classes, but the model has {ours}")
+    return other.scorer
 
 
 def _print_estimate(subject: Subject) -> None:
@@ -142,16 +151,26 @@ def _print_estimate(subject: Subject) -> None:
     rows, start = np.arange(min(len(subject.labels), subject.scorer.batch_size)), time.monotonic()
     subject.scorer.logits(subject.images, rows)
     seconds = _PASSES * subject.correct.sum() * (time.monotonic() - start) / len(rows)
-    print(f"Attacking {subject.correct.sum():,} images: roughly {_duration(seconds)}, and compilation.", file=sys.stderr)
+    print(f"Attacks: roughly {_duration(seconds)}, and compilation.", file=sys.stderr)
 
 
 def _duration(seconds: float) -> str:
     return f"{seconds / 60:,.0f} minutes" if seconds > 120 else f"{max(seconds, 1):.0f} s"
 
 
-def _certify(found: Bracket, subject: Subject, method: str | None, radii: Sequence[float], progress: bool, deadline: float) -> None:
+def _certify(
+    found: Bracket,
+    subject: Subject,
+    method: str | None,
+    radii: Sequence[float],
+    progress: bool,
+    deadline: float,
+) -> None:
     if method in (None, "none"):
         found.missing.append("Bounds were not asked for: nothing is certified.")
+        return
+    if subject.scorer.random or subject.scorer.depends_on_batch:
+        found.missing.append("Bounds need scores that depend on the image alone: nothing is certified.")
         return
     if found.interruption or (left := deadline - time.monotonic()) <= 0:
         found.missing.append("The run ended before the bounds: nothing is certified.")
@@ -162,7 +181,9 @@ def _certify(found: Bracket, subject: Subject, method: str | None, radii: Sequen
         if inner is None:
             return
         method = "crown" if method == "auto" else method
-        certificate = certify_subject(subject, found.norm, method, inner=inner, progress=progress, interruptible=True, deadline=deadline)
+        certificate = certify_subject(
+            subject, found.norm, method, inner=inner, progress=progress, interruptible=True
+        )
     except UnsupportedOperation as error:
         found.missing.append(f"Nothing is certified: {error}")
         return
@@ -182,15 +203,17 @@ def _affordable_inner(found: Bracket, subject: Subject, radii: Sequence[float], 
     each = plan.work / _BOUND_RATE
     if not rows.size or (plan.inner != "interval" and (each <= _SLOW_IMAGE or each * len(rows) <= _SLOW_RUN)):
         if progress:
-            print(f"Certifying: roughly {_duration(each * len(rows))}, and compilation.", file=sys.stderr)
+            print(f"Bounds: roughly {_duration(each * len(rows))}, and compilation.", file=sys.stderr)
         return "auto"
-    why = "The network is too large for full CROWN" if plan.inner == "interval" else f"Full CROWN would take about {_duration(each * len(rows))} (--method crown runs it)"
+    why = "The network is too large for full CROWN"
+    if plan.inner != "interval":
+        why = f"Full CROWN (--method crown) would take about {_duration(each * len(rows))}"
     if progress:
         print(f"{why}. Trying interval bounds.", file=sys.stderr)
     rows = rows[np.argsort(-found.upper[rows])[:_PROBED]]  # the most robust
     radius = certify_subject(subject.take(rows), found.norm, "ibp").radius
     if (radius < np.fmin(_USEFUL * found.upper[rows], min(filter(None, radii), default=math.inf))).all():
-        found.missing.append(f"{why}, and interval bounds prove only {radius.max():.1g} on the most robust images: bounds were skipped.")
+        found.missing.append(f"{why}, and intervals prove only {radius.max():.1g}: bounds were skipped.")
         return None
     found.missing.append(f"{why}, so the hidden layers got interval bounds, which are far looser.")
     return "interval"

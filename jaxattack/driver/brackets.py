@@ -29,18 +29,36 @@ class Bracket:
     proved_by: np.ndarray  # the method that proved `lower`, or ""
     bound_method: str | None = None  # the bounds that were tried on every image
     missing: list[str] = dataclasses.field(default_factory=list)  # in words, what could not be done and why
-    notes: list[str] = dataclasses.field(default_factory=list)  # what else a reader of the figures should know
+    notes: list[str] = dataclasses.field(default_factory=list)  # what else a reader should know
     attacks_finished: bool = True  # false if the time limit or Ctrl-C cut them short
     interruption: BaseException | None = None  # Ctrl-C
 
     @classmethod
     def unexamined(cls, norm: float, subject: Subject) -> Self:
         """What the clean pass alone tells."""
-        finite, predicted, correct, count = subject.finite, subject.predicted, subject.correct, len(subject.labels)
-        status = np.where(correct, "interrupted", np.where(finite, "misclassified", "bad_scores")).astype(object)
+        finite, predicted, correct, count = (
+            subject.finite,
+            subject.predicted,
+            subject.correct,
+            len(subject.labels),
+        )
+        status = np.where(correct, "interrupted", np.where(finite, "misclassified", "bad_scores")).astype(
+            object
+        )
         lower, upper = np.zeros(count), np.where(finite & ~correct, 0.0, np.nan)
         found_by, proved_by = np.full((2, count), "", object)
-        return cls(norm, lower, upper, subject.images.copy(), status, predicted, predicted.copy(), correct, found_by, proved_by)
+        return cls(
+            norm,
+            lower,
+            upper,
+            subject.images.copy(),
+            status,
+            predicted,
+            predicted.copy(),
+            correct,
+            found_by,
+            proved_by,
+        )
 
     @property
     def success(self) -> np.ndarray:
@@ -51,22 +69,32 @@ class Bracket:
         """Which images (N,) have neither a proof nor an example at `radius`, one number or one an image."""
         return self.correct & (self.lower < radius) & ~(self.upper <= radius * AT_RADIUS)
 
-    def enter_attack(self, rows: np.ndarray, images: np.ndarray, result: AttackResult, name: str) -> np.ndarray:
+    def enter_attack(
+        self, rows: np.ndarray, images: np.ndarray, result: AttackResult, name: str
+    ) -> np.ndarray:
         """Keep what an attack on `rows` has improved, and tell which of them (len(rows),) came closer."""
         open_ = self.correct[rows] & np.isnan(self.upper[rows]) & (result.status != "interrupted")
         self.status[rows[open_]] = np.where(result.success, "not_found", result.status)[open_]
         self.upper[rows[open_]] = np.where(np.isin(result.status[open_], VERDICTS), np.inf, np.nan)
         closer, won = np.zeros(len(rows), bool), result.success
-        closer[won] = self.enter_examples(rows[won], images, result.adversarial[won], result.predicted[won], name)
+        closer[won] = self.enter_examples(
+            rows[won], images, result.adversarial[won], result.predicted[won], name
+        )
         return closer
 
-    def enter_examples(self, rows: np.ndarray, images: np.ndarray, examples: np.ndarray, classes: np.ndarray, name: str) -> np.ndarray:
+    def enter_examples(
+        self, rows: np.ndarray, images: np.ndarray, examples: np.ndarray, classes: np.ndarray, name: str
+    ) -> np.ndarray:
         """Keep those of the confirmed examples for `images[rows]` that are closer than the ones so far."""
         distance = Norm.of(self.norm).distances(images[rows], examples)
         closer = ~(distance >= self.upper[rows])
         rows = rows[closer]
         self.upper[rows], self.adversarial[rows] = distance[closer], examples[closer]
-        self.adversarial_class[rows], self.found_by[rows], self.status[rows] = classes[closer], name, "success"
+        self.adversarial_class[rows], self.found_by[rows], self.status[rows] = (
+            classes[closer],
+            name,
+            "success",
+        )
         self._require_order()
         return closer
 
@@ -78,4 +106,6 @@ class Bracket:
 
     def _require_order(self) -> None:
         if (inside := np.flatnonzero(self.upper < self.lower)).size:
-            raise RuntimeError(f"a bound is wrong: image {inside[0]} has an example inside its certified radius")
+            raise RuntimeError(
+                f"a bound is wrong: image {inside[0]} has an example inside its certified radius"
+            )

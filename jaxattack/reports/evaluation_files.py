@@ -43,7 +43,10 @@ def _write(folder: Path, evaluation: Evaluation) -> None:
         found.upper,
         found.adversarial_class,
     )
-    rows = ([*row, *pngs.get(row[0], ("", "", "")), found.found_by[row[0]], found.proved_by[row[0]]] for row in columns)
+    rows = (
+        [*row, *pngs.get(row[0], ("", "", "")), found.found_by[row[0]], found.proved_by[row[0]]]
+        for row in columns
+    )
     write_csv(folder / "images.csv", f"{_COLUMNS} {_LATER_COLUMNS}".split(), rows)
     write_page(
         folder / "report.html",

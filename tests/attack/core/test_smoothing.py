@@ -59,7 +59,13 @@ def test_a_width_of_zero_leaves_true_derivatives(function):
 
 @pytest.mark.parametrize(
     "function",
-    [jax.nn.relu, jnp.sign, lambda x: jnp.tanh(50 * x), lambda x: 1.0 * (x > 0), lambda x: jnp.where(x < 0, 0, 1.0)],
+    [
+        jax.nn.relu,
+        jnp.sign,
+        lambda x: jnp.tanh(50 * x),
+        lambda x: 1.0 * (x > 0),
+        lambda x: jnp.where(x < 0, 0, 1.0),
+    ],
 )
 def test_a_flat_part_gets_about_its_slope_under_noise(function):
     grid = np.linspace(-8, 8, 4001)
