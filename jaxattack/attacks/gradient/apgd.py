@@ -140,7 +140,7 @@ class APGD(LpAttack):
         return Found(state.image, state.steps, state.had_gradient)
 
     def _share(self, share: float) -> Array:
-        return jnp.maximum(jnp.int32(share * self.steps), 1)
+        return jnp.maximum(jnp.int32(jnp.round(share * self.steps)), 1)
 
     def _checkpoint(self, state: _APGDState) -> tuple[_APGDState, Array]:
         """The state after a checkpoint, and whether to return to the best point: conditions 1 and 2."""
