@@ -35,7 +35,7 @@ def command(
     ] = "auto",
     steps: Annotated[
         int | None,
-        typer.Option(min=4, help="Gradients an image in the first search: 40 in L2, more in others."),
+        typer.Option(min=4, help="Gradients an image in the first search: 40, or 100 in L1."),
     ] = None,
     queries: Annotated[
         int, typer.Option(min=1, help="Queries an image and radius, in attacks on scores.")

@@ -57,7 +57,7 @@ def bracket(
         norm: 1, 2 or `math.inf`.
         method: one of `certify`'s; "none" or None for no bounds; or "auto", which is CROWN where that is
             affordable, else CROWN on interval bounds, and nothing where those prove nothing useful.
-        steps: gradients an image for the first search, by `MinimumNorm`.
+        steps: gradients an image for the first search, by `MinimumNorm`: 40, or 100 in L1.
         queries: for each image and radius, in attacks that see only scores.
         radii: sizes of change, in pixel units, that matter most: the attacks work hardest to pass them.
         time_limit: seconds after which no further work begins. A compilation under way is finished.
@@ -182,7 +182,7 @@ def _certify(
             return
         method = "crown" if method == "auto" else method
         certificate = certify_subject(
-            subject, found.norm, method, inner=inner, progress=progress, interruptible=True
+            subject, found.norm, method, inner=inner, progress=progress, interruptible=True, deadline=deadline
         )
     except UnsupportedOperation as error:
         found.missing.append(f"Nothing is certified: {error}")

@@ -17,7 +17,7 @@ from jaxattack.attacks.score.sparse_rs import SparseRS
 from jaxattack.attacks.score.square import Square
 from jaxattack.core.box import TINY
 from jaxattack.core.model import Model
-from jaxattack.core.norms import L1, Norm
+from jaxattack.core.norms import L1, L2, LINF, Norm
 from jaxattack.driver.attacking import attack_subject
 from jaxattack.driver.brackets import Bracket
 from jaxattack.driver.scoring import Scorer, margins_of
@@ -25,10 +25,12 @@ from jaxattack.driver.subject import Subject
 
 _CLOSER = 0.85  # a search for a closer example tries this share of the distance so far,
 _CLOSER_STEPS, _CLOSER_ROUNDS = 12, 8  # with so many gradients, and again after each success
-_MISLED = 0.05  # if restarts break this share of what `MinimumNorm` left, the loss is rough,
+_LATE = 100  # gradients; an example that takes more was found by luck of the restart
+_ROUGH = 0.05  # if this share of the images, and two at least, fall so late, the loss is rough,
 _ROUGH_EFFORT = 3.0  # and what still stands gets this much more
+_FIRST_STEPS = {L1: 100, L2: 40, LINF: 40}  # fewer than `MinimumNorm` takes alone, since restarts follow
 _PROBED, _LEAST_QUERIES = 8, 200  # the least with which gradients are checked against scores
-_QUERIES_A_GRADIENT = 0.5  # that check's budget: about a fifth of the time that the gradients took
+_QUERIES_A_GRADIENT = 0.3  # that check's budget: about a seventh of the time that the gradients took
 _BEATEN = 0.25  # if scores get nearer on this share of those images, the gradients count as masked
 _MASKED_QUERIES = 5  # times `queries`, when they do: AutoAttack's 5,000 by default
 _RUNGS = 9  # radii, each half the one before, for images that have no example at all
@@ -54,7 +56,7 @@ class Portfolio:
     deadline: float
 
     def __post_init__(self) -> None:
-        self.norm, self.calls, self.gradients = Norm.of(self.found.norm), 0, 0
+        self.norm, self.calls, self.gradients, self.late = Norm.of(self.found.norm), 0, 0, 0
         self.quantize |= self.subject.model.whole_levels
         self.searched = self.subject.quantized() if self.quantize else self.subject
         self.margins = np.full(len(self.subject.labels), np.inf)  # that gradients left, at each `next_radii`
@@ -71,7 +73,11 @@ class Portfolio:
 
     def closest(self) -> None:
         """A first example for every image."""
-        self._run("minimum-norm", self.found.correct, MinimumNorm(self.norm.order, self.steps, smooth=True))
+        self._run(
+            "minimum-norm",
+            self.found.correct,
+            MinimumNorm(self.norm.order, self.steps or _FIRST_STEPS[self.norm], smooth=True),
+        )
 
     def restarts(self) -> None:
         """Gradients at fixed radii: a little below each distance so far, then at the radii asked for."""
@@ -79,8 +85,7 @@ class Portfolio:
         self._descend(found.correct & ~np.isfinite(found.upper), self.widest, _CLOSER_STEPS)
         self._closer(found.success)
         self._pass_radii(1.0)
-        broken = (before > 0) & ~found.undecided(before)
-        if broken.sum() >= max(_MISLED * np.count_nonzero(before), 2):
+        if self.late >= max(_ROUGH * np.count_nonzero(before), 2):
             self._pass_radii(_ROUGH_EFFORT)
 
     def transfer(self, surrogate: Scorer) -> None:
@@ -198,6 +203,8 @@ class Portfolio:
         margins[rows] = result.margin / np.maximum(clean, TINY)
         if isinstance(method, GradientAttack):
             self.gradients += int(result.queries.sum())
+        if isinstance(method, RestartPGD):
+            self.late += np.count_nonzero(result.success & (result.queries > _LATE))
         return closer, margins
 
     def _note_beaten(self, before: np.ndarray, what: str) -> None:

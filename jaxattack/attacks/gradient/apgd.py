@@ -114,8 +114,10 @@ class APGD(LpAttack):
         moved = optax.tree.where(at_checkpoint, checked._replace(gains=0, position=0), moved)
         start, direction, _ = optax.tree.where(at_checkpoint & back, moved.best, here)
 
-        free = unblocked(pixels, start, direction)
-        unit_step = _sparse_step(free, moved.sparsity) if self.lp is L1 else self.lp.steepest(free)
+        if self.lp is L1:
+            unit_step = _sparse_step(unblocked(pixels, start, direction), moved.sparsity)
+        else:
+            unit_step = self.lp.steepest(direction)
         change = self.lp.project(pixels, start + moved.stride * self.epsilon * unit_step, self.epsilon)
         if self.lp is not L1:  # Eq. 2
             alpha = jnp.where(state.steps > 0, _ALPHA, 1)

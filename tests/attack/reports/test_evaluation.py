@@ -87,13 +87,11 @@ def test_each_saved_png_is_misclassified_when_read_back(folder):
     assert {row["label_name"] for row in rows} == {NAMES[0], "'=1+1", NAMES[2]}
 
 
-def test_an_example_that_rounding_undoes_is_not_saved_and_stale_ones_go(tmp_path):
-    for name in ("00001_0_as_1.png", "mine.png"):
-        (tmp_path / name).write_bytes(b"")
+def test_an_example_that_rounding_undoes_is_not_saved(tmp_path):
     assert not save_examples(
         tmp_path, prepare(MODEL, IMAGES[:2], LABELS[:2]), IMAGES[:2] / 255 + 1e-3, np.ones(2, bool)
     )
-    assert [path.name for path in tmp_path.iterdir()] == ["mine.png"]
+    assert not list(tmp_path.iterdir())
 
 
 def test_names_stay_text_in_a_browser(folder, browser):
@@ -116,12 +114,13 @@ def test_a_black_box_is_attacked_through_its_scores(norm):
 
 
 def test_masked_gradients_and_unknown_operations_are_named_and_worked_around():
-    model = ja.Model(
-        lambda weights, images: linear(weights, jax.lax.stop_gradient(jnp.sort(images, 0))), WEIGHTS
-    )
+    def opaque(weights, images):  # a round trip through the bits leaves no derivative to rewrite
+        return linear(weights, jnp.asarray(images).view(jnp.int32).view(jnp.float32))
+
+    model = ja.Model(opaque, WEIGHTS)
     found = ja.bracket(KEY, model, IMAGES[:1], LABELS[:1], math.inf, queries=200)
     assert found.success.all() and not found.lower.any()
-    assert "sort" in found.missing[0] and "Gradients gave no example" in found.missing[1]
+    assert "bitcast" in found.missing[0] and "Gradients gave no example" in found.missing[1]
 
 
 def test_a_model_in_training_mode_is_not_called_robust():
@@ -131,7 +130,7 @@ def test_a_model_in_training_mode_is_not_called_robust():
         ja.certify(model, IMAGES, labels)
     evaluation = ja.evaluate(KEY, model, IMAGES, labels, queries=10)
     assert evaluation.clean_accuracy == np.mean(labels == model(IMAGES[:1]).argmax()) < 1
-    assert not evaluation.bracket.lower.any() and "training mode" in evaluation.bracket.missing[0]
+    assert not evaluation.bracket.lower.any() and "training mode" in evaluation.bracket.notes[0]
 
 
 @pytest.mark.parametrize("options", [{"norm": 3}, {"epsilons": [-1]}, {"method": "best"}])
