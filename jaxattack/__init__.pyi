@@ -25,8 +25,8 @@ from .core.model import BlackBox as BlackBox
 from .core.model import Model as Model
 from .data import load_data as load_data
 from .driver.attacking import attack as attack
-from .driver.brackets import Bracket as Bracket
 from .driver.bracketing import bracket as bracket
+from .driver.brackets import Bracket as Bracket
 from .driver.certification import Certificate as Certificate
 from .driver.certification import certify as certify
 from .driver.certification import plan_for as plan_for

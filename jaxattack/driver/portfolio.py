@@ -59,6 +59,7 @@ class Portfolio:
         self.norm, self.calls, self.gradients, self.late = Norm.of(self.found.norm), 0, 0, 0
         self.quantize |= self.subject.model.whole_levels
         self.searched = self.subject.quantized() if self.quantize else self.subject
+        self.blind = self.found.correct  # where there are no gradients
         self.margins = np.full(len(self.subject.labels), np.inf)  # that gradients left, at each `next_radii`
         self.widest = 0.5 * self.norm.diagonal(
             self.subject.images[0].size
@@ -78,6 +79,7 @@ class Portfolio:
             self.found.correct,
             MinimumNorm(self.norm.order, self.steps or _FIRST_STEPS[self.norm], smooth=True),
         )
+        self.blind = self.found.status == "no_gradient"
 
     def restarts(self) -> None:
         """Gradients at fixed radii: a little below each distance so far, then at the radii asked for."""
@@ -91,7 +93,7 @@ class Portfolio:
     def transfer(self, surrogate: Scorer) -> None:
         """Examples that are made on another model, and judged on this one."""
         found, before = self.found, self.next_radii()
-        left, lost = found.correct, found.correct & ~found.success
+        left, lost = found.correct, found.correct & (self.blind | ~found.success)
         for radius in self._ladder(lost):
             asked = left & found.undecided(radius) & (lost | (radius in self.radii))
             method = RestartPGD(radius, self.norm.order, _TRANSFER_STEPS, confidence=_NEVER)
@@ -101,7 +103,7 @@ class Portfolio:
     def scores(self) -> None:
         """An attack on scores alone: on a few images as a check, and on all if that beats the gradients."""
         found, before = self.found, self.next_radii()
-        if (lost := found.correct & ~found.success).any():
+        if (lost := found.correct & (self.blind | ~found.success)).any():
             if isinstance(self.subject.model, Model):
                 found.missing.append(
                     f"Gradients gave no example for {lost.sum()} images. Attacks that see only scores took "

@@ -160,17 +160,15 @@ class MinimumNorm(LpAttack):
         fading = jnp.clip(
             (line_search_from - state.steps) / jnp.maximum(line_search_from - state.refining_from, 1), 0, 1
         )
-        widths = (
-            None
-            if state.widths is None
-            else state.widths * jnp.float32(_SMOOTHING * fading * self.lp.length(state.point))
-        )
+        distance = self.lp.length(state.point)
+        spread = jnp.where(distance > 0, distance, _PROBE * self.lp.diagonal(pixels.size))
+        widths = None if state.widths is None else state.widths * jnp.float32(_SMOOTHING * fading * spread)
         rivals, logits, direction = state.rivals.logits_and_grad(
             model, goal, image, new_trial, self.loss, widths
         )
 
         crossing = CROSSING + COARSENESS * jnp.abs(logits).max() / goal.unit
-        adversarial, distance = goal.margin(logits) < -crossing, self.lp.length(state.point)
+        adversarial = goal.margin(logits) < -crossing
         closer = adversarial & (distance < state.distance) & (in_line_search | (not goal.quantize))
         distance = jnp.where(closer, distance, state.distance)
         excess = jnp.nan_to_num(rivals.margin(goal, logits) + _AIM * crossing)
