@@ -212,3 +212,30 @@ def test_a_change_of_under_one_level_a_pixel_survives_the_grid():
     radius = 0.4 * math.sqrt(math.prod(SHAPE)) / 255
     found = distances(run(ja.ControlledLp(radius), quantize=True), 2)
     assert (found <= radius * (1 + 1e-5)).all() and (found > 0.9 * radius).all()
+
+
+@pytest.mark.parametrize(("norm", "loss"), [(1, "margin"), (2, "dlr"), (math.inf, "ce")])
+def test_apgd_wins_near_the_optimum_and_reaches_targets(norm, loss):
+    def attack(radii, **options):
+        result = run(ja.APGD(np.float32(radii), norm, loss=loss), **options)
+        assert (distances(result, norm) <= radii * (1 + 1e-5)).all()
+        return result
+
+    assert not attack(0.98 * closest(norm)).success.any()
+    # An untargeted loss heads for the runner-up, which need not be the nearest class.
+    second = SCORES.argsort(1)[:, -2]
+    normals, gains = WEIGHTS.T[second] - WEIGHTS.T[LABELS], np.ptp(np.sort(SCORES)[:, -2:], axis=1)
+    planes = np.array([to_plane(*each, norm) for each in zip(IMAGES.reshape(COUNT, -1), normals, gains)])
+    assert attack(1.15 * planes).success.all()
+    assert (
+        reached(attack(np.full(COUNT, 0.5 * IMAGES[0].size ** (1 / norm)), targets=TARGETS)) == TARGETS
+    ).all()
+
+
+@pytest.mark.parametrize("attack", [ja.FGSM, ja.ControlledLp, ja.DeepFool, ja.MinimumNorm])
+def test_a_users_loss_steers_the_attack(attack):
+    result = run(attack(loss=lambda logits, label: logits[3]))
+    change = (result.adversarial - IMAGES).reshape(COUNT, -1)
+    assert (change * WEIGHTS[:, 3] >= -1e-6).all() and (change @ WEIGHTS[:, 3] > 0).all()
+    with pytest.raises(InputError, match="loss must be"):
+        attack(loss="hinge")
