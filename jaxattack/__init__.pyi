@@ -6,7 +6,6 @@ from .attacks.gradient.minimum_norm import MinimumNorm as MinimumNorm
 from .attacks.gradient.pgd import BIM as BIM
 from .attacks.gradient.pgd import FGSM as FGSM
 from .attacks.gradient.pgd import PGD as PGD
-from .attacks.loop import attack_one as attack_one
 from .attacks.score.ases import ASES as ASES
 from .attacks.score.corner_search import CornerSearch as CornerSearch
 from .attacks.score.one_pixel import OnePixel as OnePixel
@@ -16,6 +15,7 @@ from .attacks.score.sparse_rs import SparseRS as SparseRS
 from .attacks.score.square import Square as Square
 from .attacks.score.zoo import ZOO as ZOO
 from .attacks.score.zoo import AutoZOOM as AutoZOOM
+from .attacks.single import attack_one as attack_one
 from .bounds.boxes import output_bounds as output_bounds
 from .bounds.nodes import UnsupportedOperation as UnsupportedOperation
 from .bounds.radius import certify_one as certify_one

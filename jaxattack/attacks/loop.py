@@ -3,23 +3,18 @@
 from typing import Any, NamedTuple
 
 import chex
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxattack.attacks.base import (
     CROSSING,
-    UNTARGETED,
     Attack,
     Found,
     Goal,
     GradientAttack,
     ScoreAttack,
-    margin,
 )
 from jaxattack.attacks.score.sampling import RESERVED
-from jaxattack.core.inputs import LEVELS, as_pixels
 from jaxattack.core.model import Model
 
 CONFIRMED = -CROSSING / 2
@@ -91,67 +86,3 @@ def advance(state: Any, model: Model, goal: Goal, method: Attack) -> Any:
         return absorb(state, candidates, goal.margin(model.logits(candidates)), goal, method)
     assert isinstance(method, GradientAttack)
     return method.step(state, model, goal)
-
-
-class Example(NamedTuple):
-    """What `attack_one` returns."""
-
-    adversarial: Array  # (H, W, C): the example, else the best try; the clean image if that is misclassified
-    success: Array
-    queries: Array
-    correct: Array  # whether the clean image is classified rightly
-    had_gradient: Array  # false if every gradient was zero or not finite
-
-
-def attack_one(
-    key: Array,
-    model: Model,
-    image: Array,
-    label: ArrayLike,
-    method: Attack,
-    target: ArrayLike = UNTARGETED,
-    quantize: bool = False,
-) -> Example:
-    """Attack one image (H, W, C) in one compiled loop, for users' own `jit` and `vmap`.
-
-    With `jax.random.fold_in(key, i)` it draws what `attack` draws for image i. Under `vmap` every lane runs
-    until the slowest ends; `attack` refills them instead, and checks each example's limits on the host.
-
-    Args:
-        image: (H, W, C), uint8 or floats in [0, 1].
-        label: its class index.
-        method: an attack, whose traced parameters may be batched too.
-        target: the class to reach; by default any wrong one.
-        quantize: search among 8-bit images. It must be static.
-
-    Returns:
-        An `Example` of `adversarial` (H, W, C), `success`, `queries`, `correct` and `had_gradient`.
-
-    >>> import jax, jaxattack as ja
-    >>> model, (images, labels) = ja.load_model("mnist-mlp"), ja.load_data("digits", limit=1)
-    >>> bool(jax.jit(ja.attack_one)(jax.random.key(0), model, images[0], labels[0], ja.PGD(5.0)).success)
-    True
-    """
-    chex.assert_rank(image, 3, custom_message="attack_one takes one image (H, W, C); batch it with vmap")
-    image, label = as_pixels(jnp.asarray(image)), jnp.asarray(label, jnp.int32)
-    target = jnp.asarray(target, jnp.int32)
-    if quantize:
-        image = jnp.round(image * LEVELS) / LEVELS
-    clean = model.logits(image[None])[0]
-    correct = (clean.argmax() == label) & jnp.isfinite(clean).all()
-    floor = jnp.float32(0)
-    if method.floor_norm is not None:
-        from jaxattack.bounds.radius import certify_one
-
-        floor = certify_one(model, image, label, norm=method.floor_norm).radius
-    goal = Goal(image, label, target, margin(clean, label, target), floor, quantize)
-    state = jax.lax.while_loop(
-        lambda state: correct & ~finished(state, method),
-        lambda state: advance(state, model, goal, method),
-        begin(key, model, goal, method),
-    )
-    best = found(state, goal, method)
-    example = jnp.where(correct, best.image, image)
-    success = correct & (goal.margin(model.logits(example[None])[0]) < CONFIRMED)
-    queries = 1 + jnp.where(correct & (best.queries > 0), best.queries + 1, 0)
-    return Example(example, success, queries, correct, best.had_gradient)

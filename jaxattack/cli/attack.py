@@ -54,8 +54,8 @@ def command(
         str | None, typer.Option(metavar="CLASS", help="The class to reach. Its own images are left out.")
     ] = None,
     quantize: Annotated[
-        bool, typer.Option("--quantize", help="Search among 8-bit images, as --out does too.")
-    ] = False,
+        bool | None, typer.Option(help="Search among 8-bit images: the default for a black box.")
+    ] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="The most images in a model call.")] = None,
     seed: SeedOption = 0,
     json: JsonOption = False,
@@ -77,7 +77,11 @@ def command(
     method = ATTACKS.build(name, parameters)
     wanted = None if target is None else _class_index(target, subject)
     clean = {"images": len(subject.labels), "clean_accuracy": subject.accuracy}
-    indices, quantize = (subject.labels != wanted).nonzero()[0], quantize or out is not None
+    indices = (subject.labels != wanted).nonzero()[0]
+    # A black box gets no query beyond its budget, so only a search among 8-bit images gives PNG files.
+    quantize = subject.model.whole_levels or (
+        hasattr(subject.model, "predict") if quantize is None else quantize
+    )
     if not indices.size:
         raise InputError(f"every image has the label {wanted} already: choose another --target")
     subject = subject.take(indices).quantized() if quantize else subject.take(indices)
@@ -87,15 +91,17 @@ def command(
 
     from jaxattack.driver.attacking import attack_subject
 
-    result = attack_subject(jax.random.key(seed), subject, method, wanted, quantize, progress=True)
+    key = jax.random.key(seed)
+    result = attack_subject(key, subject, method, wanted, quantize, progress=True)
     summary: dict[str, Any] = {"version": FORMAT_VERSION, "model": subject.model_name}
     summary |= {"data": subject.data_name, "attack": name, "seed": seed, "target": wanted, **clean}
-    summary |= _findings(subject, indices, method, result)
+    summary |= {"quantize": quantize, "notes": subject.notes} | _findings(subject, indices, method, result)
     if results:
-        from jaxattack.reports.attack import write_attack
+        from jaxattack.reports.attack import eight_bit_examples, write_attack
 
+        pngs = eight_bit_examples(key, subject, method, wanted, result)
         with results.replacing(ATTACK_RESULTS) as staging:
-            write_attack(staging, summary, subject, result, wanted)
+            write_attack(staging, summary, subject, result, pngs, wanted)
     if json:
         print(to_json(summary))
     else:

@@ -90,6 +90,7 @@ def _summary(
         "version": FORMAT_VERSION,
         "model": subject.model_name,
         "data": subject.data_name,
+        "notes": subject.notes,
         "norm": certificate.norm,
         "method": certificate.method,
         "inner": certificate.inner,

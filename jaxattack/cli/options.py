@@ -34,12 +34,14 @@ class DataOptions:
 
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Use only N images.")] = None
     labels: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The CSV or .npy file of labels, if it is not found.")
+        str | None,
+        typer.Option(metavar="FILE", help="The CSV, .txt or .npy file of labels, if it is not found."),
     ] = None
     classes: Annotated[
         str | None,
         typer.Option(
-            metavar="LIST", help="The model's output for each class: cat,dog or cat=3,dog=5 or a file."
+            metavar="LIST",
+            help="The model's output for each class: cat,dog or cat=3,dog=5, a file, sorted or from-1.",
         ),
     ] = None
     resize: Annotated[
@@ -79,8 +81,18 @@ class Inputs(DataOptions):
         str | None,
         typer.Option(metavar="NAME", help="ONNX: the output with the scores, if there are several."),
     ] = None
+    channels: Annotated[
+        Literal["rgb", "bgr"] | None,
+        typer.Option(
+            case_sensitive=False, help="The order in which the model takes colours; rgb by default."
+        ),
+    ] = None
     allow_chance: Annotated[
-        bool, typer.Option("--allow-chance", help="Go on even if clean accuracy is near chance.")
+        bool,
+        typer.Option(
+            "--allow-chance",
+            help="Go on even if clean accuracy is near chance, or far better with other options.",
+        ),
     ] = False
 
     def open(self, model: str | None = None, batch_size: int | None = None) -> "Subject":
@@ -97,7 +109,13 @@ class Inputs(DataOptions):
         data = {field.name: getattr(self, field.name) for field in dataclasses.fields(DataOptions)}
         given = {name: value for name, value in onnx.items() if value is not None}
         return open_subject(
-            self.model if model is None else model, self.data, given, data, self.allow_chance, batch_size
+            self.model if model is None else model,
+            self.data,
+            given,
+            data,
+            self.channels,
+            self.allow_chance,
+            batch_size,
         )
 
     def reserve(self, out: Path | None, force: bool, kind: ResultKind) -> ResultFolder | None:

@@ -68,7 +68,7 @@ def bracket(
         Ctrl-C it warns, and returns what is finished.
     """
     Norm.of(norm)
-    subject = prepare(model, images, labels, batch_size)
+    subject = prepare(model, images, labels, batch_size).probed()
     found = bracket_subject(
         key, subject, norm, method, steps, queries, radii, quantize, progress, time_limit, surrogate
     )

@@ -56,7 +56,9 @@ def select(lanes: Lanes, slots: Array) -> Lanes:
 
 @functools.partial(jax.jit, donate_argnames="lanes")
 def place(lanes: Lanes, slots: Array, fresh: Lanes) -> Lanes:
-    return jax.tree.map(lambda leaf, new: leaf.at[slots].set(new, unique_indices=True), lanes, fresh)
+    return jax.tree.map(
+        lambda leaf, new: leaf.at[slots].set(new, unique_indices=True, mode="drop"), lanes, fresh
+    )
 
 
 @jax.jit

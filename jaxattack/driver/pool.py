@@ -1,6 +1,7 @@
 """Continuous batching, as in Orca (Yu et al., 2022): a lane attacks one image, then takes the next."""
 
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,9 +12,9 @@ from jax import Array
 from jaxattack.attacks.base import Found, ScoreAttack
 from jaxattack.driver import lanes
 from jaxattack.driver.lanes import Task
-from jaxattack.driver.scoring import ModelScorer, Scorer, count_in
+from jaxattack.driver.scoring import SIZE_RATIO, ModelScorer, Scorer, count_in, size_for
 from jaxattack.driver.stochastic import SEARCH_DRAWS
-from jaxsweep.devices import even_size, fitting_size, out_of_memory, working_bytes
+from jaxsweep.devices import fitting_size, out_of_memory, working_bytes
 
 IDLE = -1
 REFILL_GROUPS = 8  # lanes are refilled an eighth of the pool at a time
@@ -25,6 +26,7 @@ MOST_STEPS = 32  # in one call on a CPU, so that Ctrl-C and time limits are hear
 LOOPED_FLOATS = (
     2**23
 )  # that a full batch computes; beyond it, a return to the host costs nothing in comparison
+LEAST_SHRUNK_FLOATS = 2**16  # that a step computes: a still smaller pool would never repay its compilation
 CHANNELS_LAST = (0, 3, 1, 2)  # inside a loop, XLA's CPU convolution is slow in any other layout
 
 
@@ -48,7 +50,7 @@ class Pool:
 
     def __init__(self, key: Array, scorer: Scorer, model: Any, tasks: Task, queries: np.ndarray) -> None:
         self.key, self.scorer, self.model, self.tasks, self.queries = key, scorer, model, tasks, queries
-        self.population, self.most_lanes = 1, len(queries)
+        self.population, self.most_lanes = 1, sys.maxsize
         if scores := isinstance(tasks.method, ScoreAttack):
             state, candidates, _ = lanes.first_generation.eval_shape(key, take(tasks, 0))
             lane_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((state, candidates)))
@@ -75,7 +77,8 @@ class Pool:
         """After each call of the device, yields what has ended. The pool is sized for `count` rows."""
         self.waiting, self.rows = waiting, np.full(0, IDLE)
         self.ended: list[Finished] = []  # still on the device
-        self._start(self._size(count))
+        self.sizes = self._sizes(count)
+        self._start(self.sizes[0])
         while len(self.waiting) or (self.rows != IDLE).any():
             try:
                 self._refill()
@@ -94,22 +97,26 @@ class Pool:
         finished, self.ended = jax.device_get(self.ended), []
         return self._trim(finished)
 
-    def _size(self, count: int) -> int:
+    def _sizes(self, count: int) -> list[int]:
+        """The sizes to run at: the first for `count` rows, and the others for the last few."""
         scorer, batch = self.scorer, self.scorer.batch_size
         if not (self.call and isinstance(scorer, ModelScorer)):
-            wanted = min(math.ceil(GENERATION_BATCHES * batch / self.population), batch)
-            return max(min(wanted, self.most_lanes, 1 << (count - 1).bit_length()), 1)
-        each = self.population * (SEARCH_DRAWS if scorer.random else 1)
-        most = max(min(batch // each, self.most_lanes if each > 1 else batch), len(scorer.devices or [None]))
-        size = min(
-            scorer.padded_size(even_size(count, most)),
-            most,
-            1 << (count - 1).bit_length() if each > 1 else most,
+            wanted = min(math.ceil(GENERATION_BATCHES * batch / self.population), batch, self.most_lanes)
+            size = max(min(wanted, 1 << (count - 1).bit_length()), 1)
+            self.group = math.ceil(size / REFILL_GROUPS)
+            return [size]
+        each, least = self.population * (SEARCH_DRAWS if scorer.random else 1), len(scorer.devices or [None])
+        sizes = sorted(
+            {max(min(size // each, self.most_lanes), least) for size in scorer.sizes}, reverse=True
         )
+        size = size_for(count, sizes)
         # A gradient keeps the activations, and adds as many.
         if scorer.plan.accelerator and not scorer.chosen and 2 * size * each > scorer.safe_size:
-            return fitting_size(self._lowered, size, scorer.devices)
-        return size
+            size = fitting_size(self._lowered, size, scorer.devices)
+        # Lanes are begun and collected in groups of one size, which two neighbouring pool sizes share.
+        self.group = math.ceil(min(sizes[0], SIZE_RATIO * size) / REFILL_GROUPS)
+        worthwhile = max(LEAST_SHRUNK_FLOATS // scorer.footprint.activations, batch // 16 if each > 1 else 0)
+        return [size, *(smaller for smaller in sizes if smaller < size and smaller * each >= worthwhile)]
 
     def _lowered(self, size: int) -> Any:
         tasks = jax.tree.map(
@@ -124,43 +131,40 @@ class Pool:
         """Begin with `size` idle lanes. Rows that were under way start again, and draw what they drew."""
         lost = [self.rows[self.rows != IDLE], *(each.rows for each in self.ended)]
         self.waiting, self.rows, self.ended = np.concatenate([*lost, self.waiting]), np.full(size, IDLE), []
-        self.group = math.ceil(size / REFILL_GROUPS) if size < len(self.waiting) else size
+        self.group = min(self.group, size)
         self.lanes: Any = None
+
+    def _due(self) -> int:
+        """How many idle lanes call for a refill or, once no row waits, for the next smaller size."""
+        size = len(self.rows)
+        if len(self.waiting):
+            return math.ceil(size / REFILL_GROUPS)
+        return size - next((smaller for smaller in self.sizes if smaller < size), 0)
 
     def _refill(self) -> None:
         model = self.model if self.call else None
-        while len(self.waiting) and len(idle := np.flatnonzero(self.rows == IDLE)) >= self.group:
-            rows = self.waiting[: self.group]
+        while len(self.waiting) and len(idle := np.flatnonzero(self.rows == IDLE)) >= self._due():
+            rows = self.waiting[: min(self.group, len(idle))]
             fresh = lanes.begin(self.key, model, take(self.tasks, np.resize(rows, self.group)))
             if self.lanes is None:
                 self.lanes = lanes.select(fresh, np.arange(len(self.rows)) % self.group)
-            else:
-                self.lanes = lanes.place(self.lanes, idle[: self.group], fresh)
-            self.rows[idle[: len(rows)]], self.waiting = rows, self.waiting[self.group :]
-
-    def _smaller(self, size: int) -> int:
-        """The size that a pool of `size` shrinks to next, or 0. Each size compiles, so there are few."""
-        if not (self.call and isinstance(self.scorer, ModelScorer)) or size == 1:
-            return 0
-        smaller = 1 << (size * 2 // 3).bit_length() - 1
-        least = max(self.scorer.smallest, self.scorer.batch_size // 16 if self.population > 1 else 0)
-        return smaller if smaller * self.population >= least else 0
+            else:  # slots past the end are dropped
+                slots = np.concatenate(
+                    [idle[: len(rows)], len(self.rows) + np.arange(self.group - len(rows))]
+                )
+                self.lanes = lanes.place(self.lanes, slots, fresh)
+            self.rows[idle[: len(rows)]], self.waiting = rows, self.waiting[len(rows) :]
 
     def _shrink(self) -> None:
-        """Drop idle lanes once no row waits."""
-        size, live = len(self.rows), np.count_nonzero(self.rows != IDLE)
-        while not len(self.waiting) and live <= self._smaller(size):
-            size = self._smaller(size)
-        if size < len(self.rows):
-            kept = np.argsort(self.rows == IDLE, kind="stable")[:size]
+        while not len(self.waiting) and np.count_nonzero(self.rows == IDLE) >= (due := self._due()):
+            kept = np.argsort(self.rows == IDLE, kind="stable")[: len(self.rows) - due]
             self.lanes, self.rows = lanes.select(self.lanes, kept), self.rows[kept]
 
     def _steps(self) -> tuple[np.ndarray, list[Finished]]:
         """Step until a refill or a smaller size is due. The one transfer also brings what ended before."""
         assert isinstance(self.scorer, ModelScorer)
         size, fewest = len(self.rows), self.scorer.plan.steps_per_call
-        due = self.group if len(self.waiting) else size - self._smaller(size)
-        until = np.array([fewest, max(fewest, MOST_STEPS), (due - 0.5) / size], np.float32)
+        until = np.array([fewest, max(fewest, MOST_STEPS), (self._due() - 0.5) / size], np.float32)
         states, ended = lanes.advance(*self.lanes, self.rows == IDLE, self.model, until, self.call)
         self.lanes = self.lanes._replace(states=states)
         fetched, self.ended = jax.device_get((ended, self.ended)), []
@@ -182,7 +186,7 @@ class Pool:
         return np.asarray(ended)
 
     def _collect(self, slots: np.ndarray) -> None:
-        group = math.ceil(len(self.rows) / REFILL_GROUPS)
+        group = self.group
         for start in range(0, len(slots), group):
             some = slots[start : start + group]
             self.ended.append(Finished(self.rows[some], *lanes.found(self.lanes, np.resize(some, group))))

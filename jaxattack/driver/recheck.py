@@ -1,5 +1,6 @@
 """The verdict on each search's result, reached outside the search."""
 
+import math
 from typing import Any
 
 import jax
@@ -14,13 +15,14 @@ from jaxattack.core.norms import L1, L2, LINF, Norm
 from jaxattack.driver.lanes import Task
 from jaxattack.driver.pool import Finished, take
 from jaxattack.driver.results import STATUSES, AttackResult
-from jaxattack.driver.scoring import Scorer, count_in, margins_of
+from jaxattack.driver.scoring import Scorer, count_in, margins_of, size_for
 from jaxattack.driver.subject import Subject
 
 BUDGET_ROUNDING = 1e-5  # relative: float32's error in the norm of a large image
 EXACT_RADIUS = 1e-4  # relative: how near a projection must come to a radius that is to be met
 EXACT_SSIM = 1e-3  # the same for SSIM, absolute
 INSTABILITY = 0.01  # in units of logits, and relative: more than even half precision explains
+CHECKED_SIZES = [32, 4]  # batches are padded to these, so that few shapes are compiled
 PIXEL_ROUNDING = 1e-7  # float32's spacing below 1
 
 
@@ -51,10 +53,12 @@ def recheck(result: AttackResult, unchecked: list[Finished], scorer: Scorer, tas
     changed = images != clean
     measures = {norm.column: norm.distances(clean, images) for norm in (L1, L2, LINF)}
     measures["l0"] = changed.sum((1, 2, 3))
-    # Padded to a power of two, so that few shapes are compiled.
-    padded = np.resize(np.arange(len(rows)), 1 << (len(rows) - 1).bit_length())
-    measured = _similarity_and_limits(*jax.tree.map(lambda leaf: leaf[padded], (goals, images, methods)))
-    measures["ssim"], limits = jax.tree.map(lambda leaf: np.asarray(leaf)[: len(rows)], measured)
+    size = size_for(len(rows), CHECKED_SIZES)
+    batches = np.resize(np.arange(len(rows)), (math.ceil(len(rows) / size), size))
+    parts = jax.device_get(
+        [_similarity_and_limits(*take((goals, images, methods), some)) for some in batches]
+    )
+    measures["ssim"], limits = jax.tree.map(lambda *leaves: np.concatenate(leaves)[: len(rows)], *parts)
     kept, met = _within(limits, changed.any(3), measures)
     valid &= kept
 

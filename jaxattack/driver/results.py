@@ -5,19 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxattack.attacks.statuses import STATUSES as STATUSES
 from jaxattack.core.norms import Norm
 
-STATUSES = {
-    "success": "an example within the attack's limits, confirmed by scoring it again",
-    "not_found": "this attack found no example, which does not show that there is none",
-    "misclassified": "the clean image is already misclassified, so it was not attacked",
-    "no_gradient": "every gradient was zero or not finite: try an attack that needs only scores",
-    "unreachable": "the search did not reach the exact distance asked for inside [0, 1]",
-    "unstable_model": "the same image got different scores: if the model is random, say so with random=True",
-    "bad_scores": "the model's scores are not finite",
-    "rejected": "the search ended outside its limits, so the clean image is returned",
-    "interrupted": "the run was stopped before this image was finished",
-}
 COLUMNS = ("status", "success", "correct", "predicted", "queries", "l0", "l1", "l2", "linf", "ssim", "floor")
 VERDICTS = ("success", "not_found")
 """The statuses that follow a fair try at a rightly classified image."""

@@ -37,6 +37,8 @@ from jaxsweep.devices import (
 from jaxsweep.errors import InputError
 
 SMALLEST_BATCH = 8  # of a small model: smaller ones take about as long, and each size compiles
+SIZE_RATIO = 4  # between one compiled batch size and the next
+MOST_PADDING = 1.5  # a batch holds at most this many times the images, if there is a smaller size
 LARGEST_CPU_BATCH = 512  # beyond it a matrix product gains nothing
 LARGEST_BATCH = 16384  # on each accelerator
 BLACK_BOX_FLOATS = 2**21  # in a default batch: 256 small images, or 13 of 224 pixels
@@ -52,6 +54,11 @@ Sent = Callable[[np.ndarray], Any]
 def count_in(queries: np.ndarray, owners: np.ndarray) -> Sent:
     """Counts each row that goes to the model as a query of its owner."""
     return lambda rows: np.add.at(queries, owners[rows], 1)
+
+
+def size_for(count: int, sizes: list[int]) -> int:
+    """Which of `sizes`, from the largest down, to cut `count` rows by."""
+    return next((size for size in sizes if size <= MOST_PADDING * count), sizes[-1])
 
 
 def margins_of(logits: np.ndarray, labels: Any, targets: Any = UNTARGETED) -> np.ndarray:
@@ -195,7 +202,7 @@ class Footprint(NamedTuple):
 
 
 class ModelScorer(Scorer):
-    """Pads a last, short batch to one of a few sizes, so that few shapes are compiled.
+    """Pads batches to one of a few sizes, so that few shapes are compiled.
 
     On a CPU a batch is small enough to stay in the cache, and each core scores its own. On an accelerator
     it is as large as the compiled program's memory allows. It is halved if memory runs out.
@@ -220,7 +227,6 @@ class ModelScorer(Scorer):
             wanted = min(self.plan.memory // (4 * 2 * widest), LARGEST_BATCH)  # a layer's input and output
         self.chosen = batch_size is not None  # by the user, and so a limit
         self.batch_size = batch_size or count * _power_below(max(wanted, 2))
-        self.smallest = min(SMALLEST_BATCH, max(self.batch_size // 4, 2), self.batch_size)
         self._least_in_stream = max(amortizing // 16, LEAST_STREAM_FLOATS // activations, 2)
         self._measured = 0  # the largest size whose program is known to fit
 
@@ -228,11 +234,14 @@ class ModelScorer(Scorer):
         """Among how many threads to share this many images, so that each has a batch worth a call."""
         return int(np.clip(count // self._least_in_stream, 1, self.plan.streams))
 
-    def padded_size(self, count: int) -> int:
-        """One of four sizes an octave, so that batches of about the same size share their compiled code."""
-        power = max(1 << (count - 1).bit_length(), self.smallest)
-        step = max(power // 8, min(power, SMALLEST_BATCH))
-        return min(math.ceil(count / step) * step, self.batch_size)
+    @property
+    def sizes(self) -> list[int]:
+        """The only batch sizes that are compiled, the largest first. Compiling costs more than padding."""
+        sizes = [self.batch_size]
+        while sizes[-1] // SIZE_RATIO >= SMALLEST_BATCH:
+            sizes.append(sizes[-1] // SIZE_RATIO)
+        is_heavy = len(sizes) == 1 and not self.chosen and self.batch_size > 2
+        return sizes + [max(self.batch_size // SIZE_RATIO, 2)] * is_heavy
 
     def clean_logits(self, images: np.ndarray) -> np.ndarray:
         logits = self.logits(images, np.arange(len(images)))
@@ -246,18 +255,19 @@ class ModelScorer(Scorer):
         sent(rows)
 
         def score(batch: np.ndarray) -> Array:
-            padded = np.resize(batch, self.padded_size(len(batch)))
-            chosen = images[padded] if isinstance(images, np.ndarray) else _take(images, padded)
-            return _logits(model, chosen, self.devices)
+            return _logits(
+                model, images[batch] if isinstance(images, np.ndarray) else _take(images, batch), self.devices
+            )
 
-        self._fit(self.padded_size(len(rows)))
+        self._fit(size_for(len(rows), self.sizes))
         while True:
+            size = size_for(len(rows), self.sizes)
             try:
-                return map_batches(score, rows, self.batch_size, streams=self.plan.streams)
+                return map_batches(score, rows, size, pad=True, streams=self.streams_for(len(rows)))
             except jax.errors.JaxRuntimeError as error:
-                if not out_of_memory(error) or self.batch_size == 1:
+                if not out_of_memory(error) or size == 1:
                     raise
-                self.batch_size = max(self.padded_size(len(rows)) // 2, 1)
+                self.batch_size = size // 2
 
     def _fit(self, size: int) -> None:
         def lower(size: int) -> Any:
@@ -272,7 +282,7 @@ class ModelScorer(Scorer):
     def _probe(self, images: np.ndarray, logits: np.ndarray) -> None:
         """Score a batch of copies of one image, in a shape that is compiled already."""
         self.search_model, self.random = self.model, self.model.key is not None
-        copies = np.zeros(min(max(len(images), 2), self.batch_size), int)
+        copies = np.zeros(size_for(len(images), self.sizes), int)
         again = self.logits(images, copies)
         if not self.random and stochastic.differ(again, logits[:1], ROUNDING):
             by_place = stochastic.differ(again, again[:1], HALF_ROUNDING)

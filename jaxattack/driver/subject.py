@@ -8,10 +8,12 @@ import numpy as np
 
 from jaxattack.core.inputs import LEVELS, as_images, as_labels
 from jaxattack.core.model import BlackBox, Model
-from jaxattack.driver.scoring import Scorer, scorer_for
-from jaxattack.driver.stochastic import BATCH_NOTE, RANDOM_NOTE
+from jaxattack.driver.scoring import HALF_ROUNDING, ROUNDING, BlackBoxScorer, Scorer, scorer_for
+from jaxattack.driver.stochastic import BATCH_NOTE, RANDOM_NOTE, differ
 from jaxsweep.devices import Devices
 from jaxsweep.errors import InputError
+
+PROBED_QUERIES = 4  # a black box's queries may cost money
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +72,23 @@ class Subject:
             logits[rows] = self.scorer.judge(images, rows, self.labels[rows])
         return dataclasses.replace(self, images=images, logits=logits)
 
+    def probed(self) -> "Subject":
+        """Spend a few queries to find out whether a black box is random, or depends on its batch."""
+        if not isinstance(box := self.model, BlackBox) or box.random or self.scorer.depends_on_batch:
+            return self
+        rows = np.arange(len(self.labels))[:PROBED_QUERIES]
+        again = self.scorer.logits(self.images, rows)
+        if not differ(again, self.logits[rows], HALF_ROUNDING):
+            return self
+        random = differ(self.scorer.logits(self.images, rows), again, ROUNDING)
+        scorer = BlackBoxScorer(
+            dataclasses.replace(box, random=random), self.scorer.batch_size if random else 1
+        )
+        scorer.depends_on_batch = not random
+        return dataclasses.replace(
+            self, scorer=scorer, logits=scorer.calibrate(self.images, self.labels, self.logits)
+        )
+
 
 def prepare(
     model: Model | BlackBox,
@@ -94,14 +113,25 @@ def prepare(
         names: `files`, `model_name` and `data_name`, for reports.
     """
     require_model(model)
+    images, labels = checked_inputs(model, images, labels, quantize)  # before any query is paid for
+    scorer = scorer_for(model, images.shape[1:], batch_size, devices)
+    return classify(
+        scorer, images, labels, class_names=tuple(class_names or model.class_names or ()), **names
+    )
+
+
+def checked_inputs(model: Model | BlackBox, images: Any, labels: Any, quantize: bool) -> tuple[Any, Any]:
+    """Images and labels as the drivers take them, rounded to 8 bits if asked or if the model needs it."""
     images = as_images(images, model.input_shape)
     images = np.rint(images * LEVELS) / LEVELS if quantize or model.whole_levels else images
-    labels = as_labels(labels, len(images))  # before any query is paid for
-    scorer = scorer_for(model, images.shape[1:], batch_size, devices)
+    return images, as_labels(labels, len(images))
+
+
+def classify(scorer: Scorer, images: np.ndarray, labels: np.ndarray, **names: Any) -> Subject:
+    """The subject of inputs that are checked already."""
     logits = scorer.clean_logits(images)
-    class_names = tuple(class_names or model.class_names or ())
     labels = as_labels(labels, *logits.shape)
-    return Subject(scorer, images, labels, scorer.calibrate(images, labels, logits), class_names, **names)
+    return Subject(scorer, images, labels, scorer.calibrate(images, labels, logits), **names)
 
 
 def require_model(model: Any) -> None:

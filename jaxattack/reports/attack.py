@@ -1,37 +1,66 @@
 """One attack's findings as files: JSON, a CSV with a row an image, the examples, and an HTML page."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from jaxattack.attacks.base import Attack
+from jaxattack.core.inputs import as_pixels
 from jaxattack.core.model import BlackBox
+from jaxattack.driver.attacking import attack_subject
 from jaxattack.driver.results import STATUSES, AttackResult
 from jaxattack.driver.subject import Subject
-from jaxattack.reports.examples import PNG_CHANNELS, save_examples
-from jaxsweep.files import write_csv, write_json
+from jaxattack.reports.examples import save_examples, to_bytes
+from jaxsweep.files import atomic, write_csv, write_json
 from jaxsweep.ui.pages import figure_uri, new_figure, save_figure, write_page
 
 
+class EightBit(NamedTuple):
+    """Examples that can be saved as PNG files, with an entry an image."""
+
+    images: np.ndarray
+    success: np.ndarray
+    predicted: np.ndarray
+
+
+def eight_bit_examples(
+    key: Array, subject: Subject, method: Attack, target: int | None, result: AttackResult
+) -> EightBit:
+    """The successes that are 8-bit images; on a JAX model, the others are searched for again among those."""
+    images, predicted = result.adversarial.copy(), result.predicted.copy()
+    success = result.success & (as_pixels(to_bytes(images)) == images).all((1, 2, 3))
+    rows = np.flatnonzero(result.success & ~success)
+    if rows.size and result.interruption is None and not isinstance(subject.model, BlackBox):
+        again = attack_subject(
+            key, subject.take(rows), method, target, True, "8-bit examples", result.floor[rows], rows
+        )
+        images[rows], success[rows], predicted[rows] = again.adversarial, again.success, again.predicted
+    return EightBit(images, success, predicted)
+
+
 def write_attack(
-    folder: Path, summary: dict[str, Any], subject: Subject, result: AttackResult, target: int | None
+    folder: Path,
+    summary: dict[str, Any],
+    subject: Subject,
+    result: AttackResult,
+    pngs: EightBit,
+    target: int | None,
 ) -> None:
-    """Write what `jaxattack attack` found among 8-bit images."""
+    """Write what `jaxattack attack` found."""
     write_json(folder / "attack.json", summary)
-    saved = save_examples(
-        folder / "examples",
-        subject,
-        result.adversarial,
-        result.success & (subject.images.shape[-1] in PNG_CHANNELS),
-        target,
-        # The re-check has scored these very images, and a black box gets no query beyond those counted.
-        predicted=result.predicted if isinstance(subject.model, BlackBox) else None,
-    )
+    indices = np.array([row["index"] for row in summary["results"]])
+    with atomic(folder / "examples.npz") as file:
+        np.savez(file, index=indices[result.success], adversarial=result.adversarial[result.success])
+    # The re-check has scored these very images, and a black box gets no query beyond those counted.
+    known = pngs.predicted if isinstance(subject.model, BlackBox) else None
+    saved = save_examples(folder / "examples", subject, pngs.images, pngs.success, target, known, indices)
     rows = [
-        {**row, "png": f"examples/{saved[row['index']][0]}" if row["index"] in saved else ""}
-        for row in summary["results"]
+        {**row, "png": f"examples/{saved[at][0]}" if at in saved else ""}
+        for at, row in enumerate(summary["results"])
     ]
     write_csv(folder / "images.csv", list(rows[0]), (list(row.values()) for row in rows))
 

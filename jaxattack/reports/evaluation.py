@@ -172,5 +172,6 @@ def evaluate_subject(
     chosen = np.unique(np.asarray(DEFAULT_EPSILONS.get(norm, ()) if epsilons is None else epsilons, float))
     if not (np.isfinite(chosen) & (chosen >= 0)).all():
         raise InputError(f"epsilons must be finite and at least 0, not {epsilons!r}")
+    subject = subject.probed()
     found = bracket_subject(key, subject, norm, radii=chosen.tolist(), **options)
     return Evaluation(subject, found, tuple(chosen.tolist()))

@@ -68,6 +68,9 @@ def test_other_weights_or_images_are_another_sweep(tmp_path):
     ja.sweep(KEY, MODEL, IMAGES[:8], LABELS[:8], method, out=tmp_path)
     with pytest.raises(InputError, match=r"models\.model\.weights"):
         ja.sweep(KEY, MODEL.replace(params=WEIGHTS * 2), IMAGES[:8], LABELS[:8], method, out=tmp_path)
+    rounding = ja.Model(lambda weights, images: linear(weights, jax.numpy.round(images * 255) / 255), WEIGHTS)
+    with pytest.raises(InputError, match=r"models\.model\.program"):
+        ja.sweep(KEY, rounding, IMAGES[:8], LABELS[:8], method, out=tmp_path)
     with pytest.raises(InputError, match=r"data\.images"):
         ja.sweep(KEY, MODEL, IMAGES[2:], LABELS[:8], method, out=tmp_path)
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from jaxattack import BlackBox
+from jaxattack import BlackBox, Model
 from jaxsweep.errors import InputError
 from jaxsweep.ui.cli import application
 
@@ -112,3 +112,19 @@ def test_finished_images_are_saved_after_an_interruption(box, tmp_path, failure,
 def test_bad_options_are_named(box, options, cause):
     with pytest.raises(InputError, match=cause):
         box.run(*options.split())
+
+
+def test_out_changes_no_figure(box, tmp_path):
+    """A change of under half a level decides some images, which no PNG file can show."""
+    box.model = Model(lambda _, images: images[:, 2, 6] - 0.5 - 1.9 / 255, name="model")
+    images = IMAGES.copy()
+    images[:, 2, 6, 0] = [129, 129, 130, 130, 131, 140] * 2
+    labels = (images[:, 2, 6, 0] > 129).astype(int)
+    np.savez(tmp_path / "data.npz", images=images, labels=labels)
+    options = "--attack", "bim", "--epsilon", "1.7/255", "--target", "0", "--json"
+    plain, saved = (json.loads(box.run(*options, *more).stdout) for more in ((), ("--out", tmp_path / "out")))
+    assert plain == saved and saved["successes"] == 6 and "notes" in saved
+    assert np.load(tmp_path / "out" / "examples.npz")["index"].tolist() == [2, 3, 4, 8, 9, 10]
+    with (tmp_path / "out" / "images.csv").open(newline="") as file:
+        pngs = {int(row["index"]): row["png"] for row in csv.DictReader(file) if row["png"]}
+    assert pngs == {index: f"examples/{index:05}_1_as_0.png" for index in (2, 3, 8, 9)}

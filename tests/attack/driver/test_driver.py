@@ -1,5 +1,7 @@
 """What `attack` does for every method: inputs, counts, statuses, and stopping."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import jaxattack as ja
 from jaxattack.attacks.base import Limits
 from jaxattack.driver.attacking import attack_subject
+from jaxattack.driver.scoring import margins_of
 from jaxattack.driver.subject import prepare
 from jaxsweep import InputError
 
@@ -222,3 +225,41 @@ def test_images_are_converted_where_that_is_certain():
 def test_bad_input_names_its_cause(changes, cause):
     with pytest.raises(InputError, match=cause):
         run(**changes)
+
+
+def test_attack_one_says_why_it_left_an_image_alone():
+    images = np.stack([PIXELS[0], PIXELS[0], 10 * PIXELS[0], PIXELS[0] * np.nan, PIXELS[0]])
+    labels = np.array([LABELS[0], (LABELS[0] + 1) % 4, LABELS[0], LABELS[0], 4])
+    examples = jax.vmap(ja.attack_one, (None, None, 0, 0, None))(KEY, MODEL, images, labels, ja.BIM(3.0))
+    assert examples.status_name.tolist() == ["success", "misclassified", *["bad_input"] * 3]
+    assert examples.success.tolist() == [True] + [False] * 4
+    np.testing.assert_array_equal(examples.adversarial[1:], images[1:])
+    training = ja.Model(
+        lambda weights, images: linear(weights, images - images.mean(0, keepdims=True)), WEIGHTS
+    )
+    assert jax.jit(ja.attack_one)(KEY, training, PIXELS[0], 1, ja.FGSM()).status_name == "unstable_model"
+
+
+def test_an_exhaustive_attack_takes_every_step_on_every_image():
+    labels, attack = (LABELS + np.arange(20) % 2) % 4, functools.partial(ja.attack_one, exhaustive=True)
+    examples = jax.vmap(attack, (None, None, 0, 0, None))(KEY, MODEL, PIXELS, labels, GRADIENT)
+    before, after = (
+        margins_of(linear(WEIGHTS, np.asarray(x)), labels) for x in (PIXELS, examples.adversarial)
+    )
+    assert (examples.queries == 12).all() and (after < before - 0.5).all()
+    with pytest.raises(InputError, match="with a limit"):
+        attack(KEY, MODEL, PIXELS[0], 0, ja.DeepFool())
+
+
+def test_a_model_of_whole_levels_gets_only_those():
+    levels = 255 * run(MODEL.replace(whole_levels=True), images=PIXELS * 0.999).adversarial
+    np.testing.assert_allclose(levels, np.rint(levels), atol=1e-4)
+
+
+def test_a_few_queries_show_whether_a_black_box_is_random():
+    def by_batch(images):
+        return linear(WEIGHTS, images - images.mean() + 0.5)
+
+    boxes = noisy_service, by_batch, functools.partial(linear, WEIGHTS)
+    scorers = [prepare(ja.BlackBox(predict), IMAGES, LABELS).probed().scorer for predict in boxes]
+    assert [(each.random, each.batch_size == 1) for each in scorers] == [(1, 0), (0, 1), (0, 0)]

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import onnx.parser
 import pytest
 from PIL import Image
 
@@ -23,7 +24,7 @@ def test_clean_accuracy_is_shown_on_standard_error(capsys):
 @pytest.mark.parametrize(("fault", "cause"), [("labels", "numbered differently"), ("images", "trained on")])
 def test_near_chance_it_stops_and_says_why(tmp_path, fault, cause):
     images, labels = ja.load_data("digits")
-    wrong = {"labels": (labels + 1) % 10} if fault == "labels" else {"images": np.zeros_like(images)}
+    wrong = {"labels": (labels + 3) % 10} if fault == "labels" else {"images": np.zeros_like(images)}
     np.savez(tmp_path / "wrong.npz", **{"images": images, "labels": labels} | wrong)
     with pytest.raises(InputError, match=f"near chance.*{cause}"):
         Inputs(data=str(tmp_path / "wrong.npz")).open()
@@ -68,3 +69,54 @@ def test_evaluate_validates_and_classifies_once(monkeypatch):
     count(ModelScorer, "clean_logits")
     ja.evaluate(jax.random.key(0), model, *data)
     assert calls == ["_channels_last", "clean_logits"]
+
+
+COLOURS = np.random.default_rng(0).integers(0, 256, (60, 2, 8, 3)).astype(np.uint8)
+WEIGHTS = np.random.default_rng(1).normal(size=(48, 11)).astype(np.float32)
+MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def classes_of(inputs):
+    return (np.tanh(inputs.transpose(0, 3, 1, 2).reshape(len(inputs), -1) - 0.5) @ WEIGHTS).argmax(1)
+
+
+@pytest.fixture(scope="module")
+def network(tmp_path_factory):
+    """`classes_of` as an ONNX file that shows no preprocessing."""
+    text = """<ir_version: 8, opset_import: ["" : 13]> net (float[N, 3, 2, 8] x) => (float[N, 11] y) {
+        flat = Flatten(x) rectified = Relu(flat) below = Sub(flat, rectified) whole = Add(rectified, below)
+        centred = Sub(whole, half) hidden = Tanh(centred) y = MatMul(hidden, weights) }"""
+    model, path = onnx.parser.parse_model(text), tmp_path_factory.mktemp("network") / "network.onnx"
+    for name, values in {"half": np.float32(0.5), "weights": WEIGHTS}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(values), name))
+    onnx.save(model, path)
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("labels", "options"),
+    [
+        (classes_of(COLOURS[..., ::-1] / 255), {"channels": "bgr"}),
+        (classes_of(COLOURS * 1.0), {"input_range": "255"}),
+        (
+            classes_of(((COLOURS / 255 - MEAN) / DEVIATION)[..., ::-1]),
+            {"channels": "bgr", "mean": "0.485,0.456,0.406", "deviation": "0.229,0.224,0.225"},
+        ),
+        (classes_of(COLOURS / 255) + 1, {"classes": "from-1"}),
+        (np.array(sorted(range(11), key=str))[classes_of(COLOURS / 255)], {"classes": "sorted"}),
+    ],
+)
+def test_a_far_better_reading_is_named_and_its_options_work(network, tmp_path, labels, options):
+    np.savez(data := str(tmp_path / "data.npz"), images=COLOURS, labels=labels)
+    words = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in options.items())
+    with pytest.raises(InputError, match=words):
+        Inputs(model=network, data=data).open()
+    options = {name: int(value) if value.isdecimal() else value for name, value in options.items()}
+    assert Inputs(model=network, data=data, **options).open().accuracy == 1
+
+
+def test_a_weak_model_is_not_stopped_and_each_guess_is_stated(network, tmp_path):
+    labels = (classes_of(COLOURS / 255) + (np.arange(60) < 25)) % 11
+    np.savez(tmp_path / "data.npz", images=COLOURS, labels=labels)
+    notes = " ".join(Inputs(model=network, data=str(tmp_path / "data.npz")).open().notes)
+    assert all(option in notes for option in ("--channels", "--input-range", "--layout"))
