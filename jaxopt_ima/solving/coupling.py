@@ -57,7 +57,8 @@ class Coupling:
         self._kinds: list[dict[tuple, list[int]]] = []  # for each partition, the nodes that serve it alike
         nominal = assumed_supplies(system)
         for partition, (row, own) in enumerate(zip(system.partitions, hosts)):
-            self._kinds.append(kinds := {})
+            kinds: dict[tuple, list[int]] = {}
+            self._kinds.append(kinds)
             for index in own:
                 node = system.nodes[index]
                 periods[index].add(period := row.period or node.frame)

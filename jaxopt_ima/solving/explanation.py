@@ -27,13 +27,13 @@ def explained(
     max_moves: int | None,
 ) -> dict[str, LevelSolution]:
     """`levels`, with `closest` and `why_not` on each that has no front."""
-    candidates = {
+    candidates: dict[str, list[Evaluation]] = {
         outcome.level.kind: middle_first(outcome.front)[:_FRONT_POINTS] or _near_misses(solver, outcome)
         for outcome in outcomes
     }
     places = {kind: [found.allocation for found in own] for kind, own in candidates.items()}
     additions = advice.additions(system, places, origin, max_moves, solver.explanation_budget())
-    nearest = {}
+    nearest: dict[str, dict[str, str]] = {}
     for outcome in outcomes:
         own = candidates[outcome.level.kind]
         # An allocation that these stumble on is not the result of the method that was asked for.

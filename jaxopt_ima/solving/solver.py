@@ -86,7 +86,9 @@ def solve(
         solver = LevelSolver(seed, algorithm, name, parameters, time_limit or math.inf, progress, stop)
         outcomes = solve_levels(solver, coupling) if coupling else [solver.solve(levels[0])]
         bounding = [coupling.relaxed_tasks, coupling.nodes] if coupling else levels
-        named = {level.kind: _named(solver, outcome, level) for outcome, level in zip(outcomes, bounding)}
+        named: dict[str, LevelSolution] = {
+            level.kind: _named(solver, outcome, level) for outcome, level in zip(outcomes, bounding)
+        }
         if not all(outcome.front for outcome in outcomes):
             named = explained(solver, system, outcomes, named, origin, max_moves)
         assumed = (*assumptions(system), *_proof_assumptions(coupling))

@@ -5,7 +5,7 @@ to it, is reheated, and cools geometrically while it lowers the cost below that 
 short and finds the front's extent; the last are short and polish.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +69,7 @@ class Memetic(Algorithm):
     clustered: float = traced(0.5, low=0, high=1)
     trades: float = traced(0.3, low=0, high=1)
 
-    def init(self, key: Array, problem: AllocationProblem) -> MemeticState:
+    def init(self, key: Array, problem: Any) -> MemeticState:
         if not isinstance(problem, AllocationProblem):
             raise InputError(f"Memetic takes only plain allocations, not a {type(problem).__name__}")
         # The first round fills in the lanes; building them here too would compile that twice.
@@ -82,10 +82,10 @@ class Memetic(Algorithm):
         schedule = rounds.RoundSchedule(*[lanes.moves_weight] * 4)
         return MemeticState(new_seed(key), jnp.int32(0), one, one, leader, schedule, lanes, archive)
 
-    def start_from(self, state: MemeticState, problem: AllocationProblem, columns: Array) -> MemeticState:
+    def start_from(self, state: MemeticState, problem: Any, columns: Array) -> MemeticState:
         return state._replace(archive=offer(state.archive, columns, problem.score(columns)))
 
-    def step(self, state: MemeticState, problem: AllocationProblem) -> MemeticState:
+    def step(self, state: MemeticState, problem: Any) -> MemeticState:
         narrow = jax.tree.map(lambda number: jnp.asarray(number).astype(jnp.float32), self)
         with jax.enable_x64(False):  # the lanes pack their fields into 32 bits
             return narrow._step(state, problem)
@@ -110,7 +110,7 @@ class Memetic(Algorithm):
         archive = offer(state.archive, found.T, problem.score(found.T))
         return state._replace(done=state.done + 1, phase=phase, lanes=lanes, archive=archive)
 
-    def front(self, state: MemeticState, problem: AllocationProblem) -> Front:
+    def front(self, state: MemeticState, problem: Any) -> Front:
         weighed = self.population_size * MOVES * (problem.items + problem.bins)
         return to_front(state.archive, problem, state.done * jnp.float32(weighed))
 
