@@ -17,6 +17,7 @@ from .problems.base import Problem as Problem
 from .problems.evaluation import evaluate as evaluate
 from .problems.extended import extend as extend
 from .problems.function import FunctionProblem as FunctionProblem
+from .problems.stacking import stack as stack
 from .problems.suites import benchmark as benchmark
 from .reports.design import fronts_figure as fronts_figure
 from .reports.design import write_results as write_results
@@ -30,4 +31,6 @@ from .spec.design import Design as Design
 from .spec.generator import generate as generate
 from .spec.system import System as System
 from .study.comparison import compare as compare
+from .study.indicators import hypervolume as hypervolume
+from .study.indicators import igd as igd
 from .study.sweeping import sweep as sweep

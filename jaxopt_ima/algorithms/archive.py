@@ -14,8 +14,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_ima.algorithms.base import Front
-from jaxopt_ima.algorithms.truncation import covers, normalized, squared_distance, truncate
-from jaxopt_ima.problems.arrays import first_true, in_blocks, order_by, product, take
+from jaxopt_ima.algorithms.truncation import covers, extent, squared_length, truncate
+from jaxopt_ima.problems.arrays import first_true, order_by, over_pairs, product, take
 from jaxopt_ima.problems.base import Objectives, Problem, Scores
 
 _BATCHES_TO_FILL = 4  # a batch is this part of the archive: few rounds, and few more pairs to compare
@@ -82,11 +82,17 @@ def offer_in_batches(archive: Archive, candidates: Array, scores: Scores) -> Arc
     size, violation = archive.members.shape[1], scores.violation
     least, held = _still_held(archive, violation)
     filled = jnp.isfinite(held[0])
-    old, new = tuple(map(in_blocks, held)), tuple(values[None, None] for values in scores.objectives)
-    distance = squared_distance(normalized(new, held, filled), normalized(old, held, filled)).view(jnp.int32)
-    verdict = jnp.where(covers(old, new), _COVERED, jnp.where(covers(new, old), _COVERING, distance))
-    verdict = verdict.min(1).min(0)
-    welcome = (verdict == _COVERING) | (verdict >= archive.spacing.view(jnp.int32))
+    scales = [1 / extent(values, filled)[1] for values in held]
+
+    def judge(old: Objectives, new: Objectives) -> Array:
+        steps = [(theirs - mine) * scale for theirs, mine, scale in zip(old, new, scales)]
+        distance = squared_length(steps).view(jnp.int32)
+        return jnp.where(
+            covers(old, new), _COVERED, jnp.where(covers(new, old) & (old[0] < jnp.inf), _COVERING, distance)
+        ).min(1)
+
+    verdict = over_pairs(judge, held, scores.objectives).min(0)
+    welcome = (verdict == _COVERING) | (verdict >= jnp.where(filled[-1], archive.spacing.view(jnp.int32), 0))
     waiting = (violation == least) & jnp.isfinite(least) & welcome
     queue, count = first_true(waiting, len(waiting)), waiting.sum()
     batch = jnp.arange(min(-(-size // _BATCHES_TO_FILL), len(waiting)), dtype=jnp.int32)
@@ -168,11 +174,13 @@ def _undominated(pool: Objectives, size: int) -> Array:
     points the first stays."""
     index = jnp.arange(len(pool[0]))
 
+    def any_beats(others: Objectives, own: Objectives) -> Array:
+        earlier, pairs = others[-1] < own[-1], (others[:-1], own[:-1])
+        return (covers(*pairs) & (earlier | ~covers(*pairs[::-1]))).sum(1, dtype=jnp.int32)
+
     def beaten(by: slice, own: slice) -> Array:
-        others, points = (in_blocks(each[by]) for each in pool), (each[None, None, own] for each in pool)
-        pairs = tuple(others), tuple(points)
-        earlier = in_blocks(index[by]) < index[None, None, own]
-        return (covers(*pairs) & (earlier | ~covers(*pairs[::-1]))).astype(jnp.int32).max(1).max(0) > 0
+        parts = (tuple(values[part] for values in (*pool, index)) for part in (by, own))
+        return over_pairs(any_beats, *parts).sum(0) > 0
 
     old, new = slice(size), slice(size, None)
     return jnp.isfinite(pool[0]) & ~jnp.append(beaten(new, old), beaten(slice(None), new))

@@ -6,13 +6,14 @@ Points are M arrays (n,). An empty place has infinite objectives.
 import functools
 import operator
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_ima.problems.arrays import in_blocks, product, take
+from jaxopt_ima.problems.arrays import over_pairs, product, take
 from jaxopt_ima.problems.base import Objectives
 
 _FARTHEST = np.iinfo(np.int32).max
@@ -46,9 +47,9 @@ def normalized(points: Objectives, by: Objectives, counted: Array) -> Objectives
     return tuple((values - low) / span for values, (low, span) in zip(points, scales))
 
 
-def squared_distance(own: Objectives, other: Objectives) -> Array:
-    """Euclidean, or with many objectives shift-based (Li, Yang and Liu 2014): only `own`'s lead counts."""
-    steps = [theirs - mine for mine, theirs in zip(own, other)]
+def squared_length(steps: list[Array]) -> Array:
+    """Of the step from a point to another. It is Euclidean, or with many objectives shift-based (Li, Yang and
+    Liu 2014): only the objectives in which the point is the better one count."""
     if len(steps) > _MOST_EUCLIDEAN:
         steps = [jnp.maximum(step, 0) for step in steps]
     return total(product(step, step) for step in steps)
@@ -62,22 +63,26 @@ def truncate(points: Objectives, alive: Array, size: int) -> tuple[Array, Array]
     """
     count = len(alive)
     index, shift = jnp.arange(count, dtype=jnp.int32), count.bit_length()
-    points = normalized(points, points, alive)
-    others, own = tuple(map(in_blocks, points)), tuple(values[None, None] for values in points)
+    points = tuple(jnp.where(alive, values, 0) for values in normalized(points, points, alive))
+
+    def nearest_beyond(others: Any, own: Any) -> Array:
+        (*theirs, other), (*mine, own_index, last) = others, own
+        # Distances order as their bits do. The lowest bits name the neighbour.
+        squares = squared_length(list(map(operator.sub, theirs, mine))).view(jnp.int32)
+        keys = squares & -(1 << shift) | other
+        return jnp.where((keys > last) & (other != own_index), keys, _FARTHEST).min(1)
 
     def drop(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        alive, other = carry[0], in_blocks(index)
-        # Distances order as their bits do. The lowest bits name the neighbour.
-        distances = squared_distance(own, others).view(jnp.int32) >> shift << shift | other
-        distances = jnp.where(in_blocks(alive) & (other != index[None, None]), distances, _FARTHEST)
-        first = distances.min(1).min(0)
-        second = jnp.where(distances > first[None, None], distances, _FARTHEST).min(1).min(0) >> shift
+        alive = carry[0]
+        others = *points, jnp.where(alive, index, _FARTHEST)
+        first = over_pairs(nearest_beyond, others, (*points, index, jnp.full(count, -1, jnp.int32))).min(0)
+        second = over_pairs(nearest_beyond, others, (*points, index, first)).min(0) >> shift
         neighbour, first = jnp.minimum(first & (1 << shift) - 1, count - 1), first >> shift
         theirs = take(first, neighbour), take(second, neighbour)
         tie = jnp.where(second == theirs[1], index > neighbour, second < theirs[1])
         crowded = alive & jnp.where(first == theirs[0], tie, first < theirs[0])
         keys = jnp.where(crowded, first << shift | index, _FARTHEST)
-        place = (in_blocks(keys, _FARTHEST) < keys[None, None]).sum(1).sum(0)
+        place = over_pairs(lambda theirs, mine: (theirs < mine).sum(1), keys, keys).sum(0)
         dropped = crowded & (place < alive.sum() - size)
         return alive & ~dropped, (jnp.where(dropped, first, 0).max() << shift).view(jnp.float32)
 

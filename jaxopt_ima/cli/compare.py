@@ -2,12 +2,13 @@
 
 import textwrap
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.cli.options import ColumnOption, OptionalSystemArgument, open_system
+from jaxsweep.errors import InputError
 from jaxsweep.files import to_json
 from jaxsweep.registry import parse_settings
 from jaxsweep.results import ResultFolder
@@ -17,6 +18,10 @@ from jaxsweep.ui.terminal import print_table
 
 def command(
     file: OptionalSystemArgument = None,
+    problem: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="In place of a system: a benchmark such as mw3, or FILE.py:NAME."),
+    ] = None,
     algorithm: Annotated[
         list[str] | None,
         typer.Option(help=f"May be repeated: {', '.join(ALGORITHMS)}. By default the paper's five."),
@@ -40,13 +45,19 @@ def command(
     from jaxopt_ima.formats.documents import read_document
     from jaxopt_ima.study.references import checked_references
 
-    system = open_system(file, column)
-    fronts = checked_references(read_document(reference), str(reference)) if reference else None
+    if problem and file:
+        raise InputError("give a system or --problem, not both")
+    system: Any = None if problem else open_system(file, column)
+    if problem:
+        from jaxopt_ima.study.subjects import open_problem
+
+        system = open_problem(problem)
+    count = system.num_objectives if problem else None
+    fronts = checked_references(read_document(reference), str(reference), count) if reference else None
     fixed = {"population_size": population, "generations": generations, **parse_settings(settings)}
     import jax
 
-    from jaxopt_ima.reports.comparison import COMPARISON, HEADER, table, write_comparison
-    from jaxopt_ima.spec.level import LEVELS
+    from jaxopt_ima.reports.comparison import COMPARISON, header, table, write_comparison
     from jaxopt_ima.study.comparison import PAPER, compare
 
     methods = ALGORITHMS.build_all(algorithm or PAPER, fixed)
@@ -69,7 +80,9 @@ def command(
     else:
         for compared in comparison.levels.values():
             print_table(
-                f"{LEVELS[compared.level].title}: hypervolume over {runs} runs", HEADER, table(compared)
+                f"{problem or compared.title}: hypervolume over {runs} runs",
+                header(compared),
+                table(compared),
             )
             print(textwrap.fill(compared.note, 100), end="\n\n")
     if not as_json:

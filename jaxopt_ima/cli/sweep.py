@@ -18,6 +18,12 @@ def command(
     files: Annotated[
         list[Path] | None, typer.Argument(metavar="[FILE]...", help="Systems; by default the paper's.")
     ] = None,
+    problem: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="In place of systems: mw3 and the like, or FILE.py:NAME; may be repeated."
+        ),
+    ] = None,
     algorithm: Annotated[
         list[str] | None, typer.Option(help=f"msq-mode by default; may be repeated: {', '.join(ALGORITHMS)}.")
     ] = None,
@@ -37,22 +43,23 @@ def command(
     process: shared.ProcessOption = None,
     force: ForceOption = False,
 ) -> None:
-    """Run algorithms over a grid of systems, parameters and seeds, into a folder that resumes."""
+    """Run algorithms over a grid of systems or problems, parameters and seeds, into a folder that resumes."""
     files = files or []
     stems = [file.stem for file in files]
     names = stems if len(set(stems)) == len(stems) else list(map(str, files))
-    paths = dict(zip(names, files)).items() or [("paper", None)]
+    paths = dict(zip(names, files)).items() or ([] if problem else [("paper", None)])
     systems = {name: open_system(file, column) for name, file in paths}
     axes = {{"population": "population_size"}.get(name, name): own for name, own in parse_vary(vary).items()}
     fixed = {"population_size": population, "generations": generations, **parse_settings(settings)}
     shared.join(distributed, coordinator, processes, process)
     import jax
 
+    from jaxopt_ima.study.subjects import open_problem
     from jaxopt_ima.study.sweeping import sweep
 
     result = sweep(
         jax.random.key(seed),
-        systems,
+        {**systems, **{text: open_problem(text) for text in problem or ()}},
         ALGORITHMS.build_all(algorithm or ["msq-mode"], fixed),
         seeds=seeds,
         vary=axes,

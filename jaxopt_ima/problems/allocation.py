@@ -64,6 +64,7 @@ class AllocationProblem(Problem):
     choice_counts: Array | None  # (items,) how many those are, at least 1
     origin: Array | None  # (items,) an earlier allocation, with -1 for new items
     max_moves: Array | None  # how many items may leave their bin in `origin`
+    runs_once: Array | None = None  # in a `stack` with periodic tasks: whether this one's cost is still Eq. 6
 
     @property
     def items(self) -> int:
@@ -90,6 +91,10 @@ class AllocationProblem(Problem):
         return None if self.deadlines is None else self.time.demand[..., 0]
 
     @property
+    def stacked(self) -> bool:
+        return self.order.ndim > 1
+
+    @property
     def num_variables(self) -> int:
         return self.items
 
@@ -108,7 +113,10 @@ class AllocationProblem(Problem):
     @property
     def penalty_scale(self) -> tuple[Array | float, ...]:
         """Eq. 6 is a mean over the tasks."""
-        return 1.0, 1.0 if self.wcet is None or self.by_headroom else (1 << self.cost_shift) / self.items
+        mean = (1 << self.cost_shift) / self.items
+        if self.runs_once is not None:
+            return 1.0, jnp.where(self.runs_once, mean, 1)
+        return 1.0, 1.0 if self.wcet is None or self.by_headroom else mean
 
     def score(self, columns: Array) -> Scores:
         """The scores of allocations (items, P) in kernel order."""

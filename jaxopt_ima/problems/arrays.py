@@ -1,7 +1,8 @@
 """Array operations for kernels whose last axis is the population, and whose results must not depend on
 how runs are batched."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+Tree = TypeVar("Tree")
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _LONGEST_COUNTED = 512
+_VECTOR = 8  # floats in a CPU's register
 BLOCK = 32  # XLA's CPU backend unrolls a reduction up to this long inside the loop over the population
 
 
@@ -22,17 +25,19 @@ def product(first: ArrayLike, second: ArrayLike) -> Array:
     return jnp.minimum(jnp.multiply(first, second), LARGEST_FLOAT)
 
 
-def computed_once(values: Array) -> Array:
-    """`values`, kept out of the loops that read them.
+def computed_once(values: Tree) -> Tree:
+    """Arrays, kept out of the loops that read them.
 
     XLA's CPU backend would compute an individual's draws again for each of its genes, and it ignores
     `optimization_barrier` when it fuses. It doesn't fuse through a loop, even one that never runs.
     """
 
-    def through_loop(values: Array) -> Array:
+    def through_loop(values: Tree) -> Tree:
         never = jax.lax.optimization_barrier(jnp.array(False))
         return jax.lax.while_loop(
-            lambda carry: carry[0], lambda carry: (~carry[0], carry[1][::-1]), (never, values)
+            lambda carry: carry[0],
+            lambda carry: (~carry[0], jax.tree.map(lambda each: each[::-1], carry[1])),
+            (never, values),
         )[1]
 
     return jax.lax.platform_dependent(values, cpu=through_loop, default=lambda values: values)
@@ -61,14 +66,25 @@ def look_up(values: Array, index: Array, axis: int) -> Array:
     return jnp.take_along_axis(values, index, axis, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def in_blocks(values: Array, fill: ArrayLike | None = None) -> Array:
-    """(n,) values as (blocks, length, 1), to compare with others (1, 1, m) and reduce over axis 1, then 0.
-
-    The pairs are then never written to memory. The padding is `fill`, or else repeats the last value.
-    """
+def in_blocks(values: Array) -> Array:
+    """(n,) values as (blocks, length, 1), padded with the greatest value of their type."""
     blocks = -(-len(values) // BLOCK)
-    padding = jnp.full(-len(values) % blocks, values[-1] if fill is None else fill, values.dtype)
-    return jnp.concatenate([values, padding]).reshape(blocks, -1, 1)
+    greatest: Any = {"f": np.inf, "b": True}.get(values.dtype.kind) or jnp.iinfo(values.dtype).max
+    return jnp.pad(values, (0, -len(values) % blocks), constant_values=greatest).reshape(blocks, -1, 1)
+
+
+def over_pairs(function: Callable[[Any, Any], Array], others: Any, own: Any) -> Array:
+    """(blocks, m): `function(others, own)` on each block of pairs, which are never written to memory.
+
+    Args:
+        function: takes `others` as `in_blocks` gives them and `own` as (1, 1, m), and reduces over axis 1.
+        others: a pytree of arrays (n,).
+        own: a pytree of arrays (m,).
+    """
+    size = len(jax.tree.leaves(own)[0])
+    own = jax.tree.map(lambda values: jnp.pad(values, (0, -size % _VECTOR))[None, None], own)
+    # XLA vectorises the loop over the pairs only if it holds nothing else.
+    return computed_once(function(*computed_once((jax.tree.map(in_blocks, others), own))))[:, :size]
 
 
 def first_true(flags: Array, size: int) -> Array:
@@ -82,9 +98,12 @@ def order_by(keys: Sequence[Array]) -> Array:
     index = jnp.arange(len(keys[0]))
     if len(index) > _LONGEST_COUNTED:
         return jax.lax.sort((*keys, index), num_keys=len(keys))[-1]
-    before = in_blocks(index) < index[None, None]
-    for key in reversed(keys):
-        other, own = in_blocks(key), key[None, None]
-        before = (other < own) | ((other == own) & before)
-    place = (before & in_blocks(index >= 0, False)).sum(1).sum(0)
+
+    def count_before(others: Sequence[Array], own: Sequence[Array]) -> Array:
+        before = others[-1] < own[-1]
+        for theirs, mine in zip(others[-2::-1], own[-2::-1]):
+            before = (theirs < mine) | ((theirs == mine) & before)
+        return before.sum(1, dtype=jnp.int32)
+
+    place = over_pairs(count_before, (*keys, index), (*keys, index)).sum(0)
     return index.at[place].set(index, mode="promise_in_bounds", unique_indices=True)

@@ -78,6 +78,11 @@ class Problem(PyTree, abc.ABC):
         return columns.T
 
     @property
+    def stacked(self) -> bool:
+        """Whether this is a `stack`, seen from outside `vmap`."""
+        return False
+
+    @property
     def objective_units(self) -> tuple[Array | float, ...]:
         """What a score of 1 is worth in each of the user's objectives."""
         return (1.0,) * self.num_objectives

@@ -59,4 +59,8 @@ def checked(problem: Problem) -> Problem:
     """`problem`, if it is one."""
     if not isinstance(problem, Problem):
         raise InputError(f"expected a Problem, such as a FunctionProblem, not {type(problem).__name__}")
+    if problem.stacked:
+        raise InputError(
+            "this is a stack of problems: map over it, as in jax.vmap(optimize, (None, 0, None))"
+        )
     return problem

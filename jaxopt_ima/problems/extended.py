@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxopt_ima.problems.base import Problem, Scores, scores_from
 from jaxopt_ima.problems.coding import Coding
+from jaxopt_ima.problems.evaluation import checked
 from jaxopt_ima.problems.function import MOST_OBJECTIVES, as_vector
 from jaxsweep.errors import InputError
 from jaxsweep.pytree import static
@@ -24,6 +25,10 @@ class ExtendedProblem(Problem):
     objectives: Function | None = static()
     constraints: Function | None = static()
     counts: tuple[int, int] = static()
+
+    @property
+    def stacked(self) -> bool:
+        return self.base.stacked
 
     @property
     def num_variables(self) -> int:
@@ -87,9 +92,7 @@ def extend(
     >>> float(ima.evaluate(problem, [0, 0, 0, 1, 1, 2, 2]).constraints[-1])
     1.0
     """
-    if not isinstance(problem, Problem):
-        raise InputError(f"extend takes a Problem, as task_problem gives, not {type(problem).__name__}")
-    draft = ExtendedProblem(problem, params, objectives, constraints, (0, 0))
+    draft = ExtendedProblem(checked(problem), params, objectives, constraints, (0, 0))
     rows = jnp.zeros((1, problem.num_variables))
     found = jax.eval_shape(lambda own: own.measure(own.to_columns(rows)[0]), draft)
     if found[0].size > MOST_OBJECTIVES:

@@ -45,11 +45,13 @@ def evaluate(problem: AllocationProblem, allocations: Array) -> Scores:
     if problem.by_headroom:
         ratios = (shortfall + supply).astype(jnp.float32) / jnp.maximum(supply, 1)
         cost = ratios.view(jnp.int32).min(0).max(0).view(jnp.float32)
+        if problem.runs_once is not None:
+            cost = jnp.where(problem.runs_once, _total_finish(problem, finish), cost)
     elif problem.wcet is None:
         apart = ~_shared_bins(allocations, problem.delay_pairs)
         cost = jnp.where(apart, problem.delays[:, None], 0).sum(0)  # Eq. 12
     else:
-        cost = ((finish + (1 << problem.cost_shift >> 1)) >> problem.cost_shift).sum(0)  # Eq. 6
+        cost = _total_finish(problem, finish)
     loads = [time, *(_loads(allocations, other.demand, problem.bins) for other in problem.resources[1:])]
     overtime, *overloads = map(_overload, problem.resources, loads)
     others = functools.reduce(operator.add, (excess.astype(jnp.float32) for excess in overloads))
@@ -119,6 +121,11 @@ def _shortfall(test: DemandTest, allocations: Array, bins: int) -> tuple[Array, 
     return jax.lax.fori_loop(0, classes, add_class, test.wcet[None, :, None] - supply), supply
 
 
+def _total_finish(problem: AllocationProblem, finish: Array) -> Array:
+    """The sum in Eq. 6."""
+    return ((finish + (1 << problem.cost_shift >> 1)) >> problem.cost_shift).sum(0)
+
+
 def _total_lateness(lateness: Array) -> Array:
     return jnp.clip(lateness, 0, LARGEST_TOTAL // len(lateness)).sum(0)
 
@@ -144,7 +151,10 @@ def _misplacements(problem: AllocationProblem, allocations: Array) -> list[Array
     """A count (P,) for each kind of placement rule that the problem has."""
     counts = []
     if len(problem.separate):
-        counts.append(2 * _shared_bins(allocations, problem.separate).sum(0))  # Eq. 4, 10: both orders
+        real = problem.separate[:, :1] != problem.separate[:, 1:]  # `stack` pads with pairs of one item
+        counts.append(
+            2 * (real & _shared_bins(allocations, problem.separate)).sum(0)
+        )  # Eq. 4, 10: both orders
     if problem.leader is not None:
         counts.append((allocations != allocations[problem.leader]).sum(0))
     if problem.allowed is not None:

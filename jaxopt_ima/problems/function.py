@@ -60,6 +60,10 @@ class FunctionProblem(Problem):
                 raise InputError(f"front must be rows of {self.num_objectives} objectives, not {front.shape}")
 
     @property
+    def stacked(self) -> bool:
+        return self.lower.ndim > 1
+
+    @property
     def num_variables(self) -> int:
         return self.lower.shape[-1]
 

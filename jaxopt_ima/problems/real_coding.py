@@ -43,7 +43,7 @@ class RealCoding(Coding):
         rates = (jnp.full(size, rate, jnp.float32) for rate in (scale, crossover_rate))
         forced = draws.below((size,), count).astype(jnp.float32)
         forced, factor, threshold = computed_once(jnp.stack([forced, *rates]))[:, None]
-        base, plus, minus = map(computed_once, donors)
+        base, plus, minus = computed_once(donors)
         mutant = base + product(factor, plus - minus)
         inside = self._clipped(mutant)
         mutant = jnp.where(inside == mutant, mutant, (inside + genes) / 2)
@@ -54,7 +54,9 @@ class RealCoding(Coding):
         self, draws: Draws, mothers: Array, fathers: Array, rate: ArrayLike, index: ArrayLike
     ) -> Array:
         """Simulated binary crossover (Deb and Agrawal 1995) of half of the variables."""
-        mated = computed_once(draws.uniform((mothers.shape[1],)) < rate)[None]
+        mated, mothers, fathers = computed_once(
+            (draws.uniform((1, mothers.shape[1])) < rate, mothers, fathers)
+        )
         side, share, flags = _signed_draw(draws, mothers.shape)
         spread = _root(share, side / (index + 1))  # β
         spread = jnp.where(flags & 1 == 0, spread, -spread)
@@ -66,7 +68,7 @@ class RealCoding(Coding):
         child. An integer moves by 1 at least."""
         count, size = children.shape
         chosen = draws.uniform((size,)) < (1 if mutation.rate is None else mutation.rate)
-        chance = computed_once(jnp.where(chosen, jnp.float32(1 / count), 0))[None]
+        chance, children = computed_once((jnp.where(chosen[None], jnp.float32(1 / count), 0), children))
         side, share, _ = _signed_draw(draws, children.shape)
         step = product(1 - _root(share, 1 / (mutation.index + 1)), self.upper - self.lower)
         if self.integer is not None:

@@ -8,31 +8,38 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxopt_ima.spec.level import LEVELS
-from jaxopt_ima.study.comparison import Comparison, LevelComparison
+from jaxopt_ima.study.comparison import PROBLEM, Comparison, LevelComparison
 from jaxsweep.files import StrPath, write_csv, write_json
 from jaxsweep.results import ResultFolder, ResultKind
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_PLOTS = (f"{level}-{plot}.png" for level in LEVELS for plot in ("boxes", "convergence"))
+_PLOTS = (f"{level}-{plot}.png" for level in (*LEVELS, PROBLEM) for plot in ("boxes", "convergence"))
 COMPARISON = ResultKind(
     "comparison", ("comparison.json", "comparison.html", "table.csv", "runs.csv", *_PLOTS)
 )
-HEADER = ["Algorithm", "Feasible", "Min", "Max", "Mean", "Deviation", "Gap", "p", "Test", "Evaluations"]
+
+
+def header(level: LevelComparison) -> list[str]:
+    distance = "IGD" if level.level == PROBLEM else "Gap"
+    return ["Algorithm", "Feasible", "Min", "Max", "Mean", "Deviation", distance, "p", "Test", "Evaluations"]
 
 
 def table(level: LevelComparison) -> list[list[str]]:
-    """The rows under `HEADER`."""
+    """The rows under `header`."""
     rows = []
     for runs in level.algorithms:
         row = runs.summary()
+        distance = ""
+        if row["feasible"]:
+            distance = f"{row['igd']:.4g}" if level.level == PROBLEM else f"{round(row['gap'], 6) + 0:.2%}"
         rows.append(
             [
                 runs.algorithm,
                 f"{row['feasible']}/{len(runs.fronts)}",
                 *(f"{row[column]:.4f}" for column in ("min", "max", "mean", "deviation")),
-                "" if row["gap"] is None else f"{round(row['gap'], 6) + 0:.2%}",
+                distance,
                 "" if runs.p_value is None else f"{runs.p_value:.2g}",
                 runs.verdict,
                 f"{runs.evaluations:,.0f}",
@@ -55,22 +62,30 @@ def _write(comparison: Comparison, folder: Path) -> None:
     summaries = [{"level": level.level, **runs.summary()} for level in levels for runs in level.algorithms]
     write_csv(folder / "table.csv", list(summaries[0]), [list(row.values()) for row in summaries])
     each_run = (
-        [level.level, runs.algorithm, seed, len(front), runs.hypervolume[seed], runs.gap[seed]]
+        [
+            level.level,
+            runs.algorithm,
+            seed,
+            len(front),
+            runs.hypervolume[seed],
+            runs.gap[seed],
+            runs.igd[seed],
+        ]
         for level in levels
         for runs in level.algorithms
         for seed, front in enumerate(runs.fronts)
     )
-    write_csv(folder / "runs.csv", ["level", "algorithm", "seed", "points", "hypervolume", "gap"], each_run)
+    write_csv(
+        folder / "runs.csv", ["level", "algorithm", "seed", "points", "hypervolume", "gap", "igd"], each_run
+    )
     sections: list[dict[str, Any]] = []
     for level in levels:
         figures = {"boxes": _boxes(level), "convergence": _convergence(level)}
         for name, figure in figures.items():
             save_figure(folder / f"{level.level}-{name}.png", figure)
         pictures = {name: figure_uri(figure) for name, figure in figures.items()}
-        sections.append(
-            {"title": LEVELS[level.level].title, "rows": table(level), "note": level.note, **pictures}
-        )
-    context = {"title": "Comparison of algorithms", "header": HEADER, "sections": sections}
+        sections.append({"title": level.title, "rows": table(level), "note": level.note, **pictures})
+    context = {"title": "Comparison of algorithms", "header": header(level), "sections": sections}
     write_page(folder / "comparison.html", "jaxopt_ima", "comparison.html", **context)
 
 
@@ -83,7 +98,7 @@ def _boxes(level: LevelComparison) -> Figure:
     axes.boxplot([runs.hypervolume for runs in level.algorithms], orientation="horizontal")
     axes.set_yticks(range(1, len(names) + 1), names, parse_math=False)
     axes.invert_yaxis()
-    axes.set(xlabel="hypervolume", title=LEVELS[level.level].title)
+    axes.set(xlabel="hypervolume", title=level.title)
     return figure
 
 
@@ -96,7 +111,7 @@ def _convergence(level: LevelComparison) -> Figure:
         (line,) = axes.plot(runs.generations, runs.convergence.mean(0), label=runs.algorithm)
         quartiles = np.percentile(runs.convergence, [25, 75], axis=0)
         axes.fill_between(runs.generations, *quartiles, color=line.get_color(), alpha=0.1, linewidth=0)
-    axes.set(xlabel="generation", ylabel="hypervolume: mean and quartiles", title=LEVELS[level.level].title)
+    axes.set(xlabel="generation", ylabel="hypervolume: mean and quartiles", title=level.title)
     for text in figure.legend(loc="outside right center", fontsize="small", frameon=False).get_texts():
         text.set_parse_math(False)
     return figure

@@ -1,4 +1,4 @@
-"""The paper's study for any system: many runs of each algorithm, scored on one scale (Table 4, Fig. 4)."""
+"""The paper's study (Table 4, Fig. 4) for any system or problem: many runs, scored on one scale."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -11,19 +11,22 @@ from numpy.typing import ArrayLike
 from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.algorithms.base import Algorithm
 from jaxopt_ima.algorithms.msq_mode import MSQMODE
+from jaxopt_ima.problems.base import Problem
 from jaxopt_ima.solving.budget import Budget, BudgetExhausted
 from jaxopt_ima.solving.exact.dynamic_programme import MOST_WORK, exact_front, work
 from jaxopt_ima.spec.checker import evaluate
 from jaxopt_ima.spec.level import LEVELS, Level
 from jaxopt_ima.spec.system import System
-from jaxopt_ima.study.indicators import REFERENCE, gap, hypervolume, non_dominated
+from jaxopt_ima.study.indicators import REFERENCE, gap, igd, non_dominated, scaled_hypervolume
 from jaxopt_ima.study.references import checked_references
+from jaxopt_ima.study.subjects import reference_of
 from jaxopt_ima.study.sweeping import sweep
 from jaxsweep.errors import InputError
 from jaxsweep.runs.grid import variants
 from jaxsweep.runs.job import Table
 
 FORMAT = 1
+PROBLEM = "problem"  # the one level of a comparison on a `Problem`
 PAPER = ("msq-mode", "nsga2", "cmoead", "ccmo", "pps")
 PARTS = {"chaotic_start": "chaotic start", "q_learning": "Q-learning", "stages": "stages"}
 SIGNIFICANCE = 0.05  # the paper's
@@ -35,9 +38,10 @@ class Runs(NamedTuple):
     """One algorithm on one level. Run r of every algorithm has the same seed."""
 
     algorithm: str
-    fronts: list[np.ndarray]  # each run's objectives (n, 2), checked on the host
+    fronts: list[np.ndarray]  # each run's objectives (n, M), checked on the host
     hypervolume: np.ndarray  # (runs,)
-    gap: np.ndarray  # (runs,) infinite for a run with nothing feasible
+    gap: np.ndarray  # (runs,) infinite for a run with nothing feasible; NaN on a problem that is no level
+    igd: np.ndarray  # (runs,) in the objectives' own units; likewise infinite
     evaluations: float  # in a run, on average
     generations: np.ndarray  # (snapshots,)
     convergence: np.ndarray  # (runs, snapshots) the hypervolume at those generations
@@ -54,6 +58,7 @@ class Runs(NamedTuple):
             "mean": self.hypervolume.mean(),
             "deviation": self.hypervolume.std(ddof=1),
             "gap": self.gap[feasible].mean() if feasible.any() else None,
+            "igd": self.igd[feasible].mean() if feasible.any() else None,
             "p_value": self.p_value,
             "verdict": self.verdict,
             "evaluations": self.evaluations,
@@ -66,32 +71,53 @@ class LevelComparison:
 
     level: str
     cost_name: str
-    best: np.ndarray  # (2,) the objectives that the hypervolume scales to 0
-    worst: np.ndarray  # (2,) and to 1
-    reference: np.ndarray  # (m, 2) the front that gaps are measured to
+    best: np.ndarray  # (M,) the objectives that the hypervolume scales to 0
+    worst: np.ndarray  # (M,) and to 1
+    reference: np.ndarray  # (m, M) the front that gaps are measured to
     reference_source: str
     algorithms: list[Runs]
 
     @property
+    def title(self) -> str:
+        return "The problem" if self.level == PROBLEM else LEVELS[self.level].title
+
+    @property
+    def distance(self) -> str:
+        """The name of the distance to the reference front that the table shows."""
+        return "IGD" if self.level == PROBLEM else "gap"
+
+    @property
     def note(self) -> str:
         if not len(self.reference):
-            return "No run found a feasible allocation."
-        names = "utilization", self.cost_name.replace("_", " ")
+            return "No run found a feasible point."
+        names = ["utilization", self.cost_name.replace("_", " ")]
+        if self.level == PROBLEM:
+            names = [f"objective {index + 1} from" for index in range(len(self.best))]
         ranges = [f"{name} {low:.6g} to {high:.6g}" for name, low, high in zip(names, self.best, self.worst)]
         return (
             f"The hypervolume scales {' and '.join(ranges)} to [0, 1], with the reference point "
-            f"({REFERENCE}, {REFERENCE}); a run with nothing feasible scores 0. "
-            "The gap is the feasible runs' mean, to "
+            f"at {REFERENCE} in each; a run with nothing feasible scores 0. "
+            f"The {self.distance} is the feasible runs' mean, to "
             f"{self.reference_source}. Wilcoxon's signed-rank test at {SIGNIFICANCE}: "
             f"{self.algorithms[0].algorithm} is better (+), worse (−) or no different (≈)."
         )
 
     def document(self) -> dict[str, Any]:
         return {
-            "scaling": {"best": self.best, "worst": self.worst, "reference_point": [REFERENCE] * 2},
+            "scaling": {
+                "best": self.best,
+                "worst": self.worst,
+                "reference_point": [REFERENCE] * len(self.best),
+            },
             "reference_front": {"source": self.reference_source, "points": self.reference},
             "algorithms": [
-                runs.summary() | {"hypervolumes": runs.hypervolume, "gaps": runs.gap, "fronts": runs.fronts}
+                runs.summary()
+                | {
+                    "hypervolumes": runs.hypervolume,
+                    "gaps": runs.gap,
+                    "igds": runs.igd,
+                    "fronts": runs.fronts,
+                }
                 for runs in self.algorithms
             ],
         }
@@ -110,7 +136,7 @@ class Comparison:
 
 def compare(
     key: Array,
-    system: System,
+    system: System | Problem,
     algorithms: Any = PAPER,
     *,
     runs: int = 30,
@@ -123,21 +149,21 @@ def compare(
 
     Args:
         key: run r of every algorithm draws from `jax.random.fold_in(key, r)`.
-        system: as `load` gives it.
+        system: as `load` gives it; or any problem, whose one level is called "problem".
         algorithms: names or instances, as for `sweep`. By default the paper's five.
         runs: of each algorithm on each level, at least 2.
         ablations: add MSQ-MODE, if it is among them, with each of its parts switched off in turn.
-        reference: a level's reference front, (m, 2), by the level's name. Without one, the front is proved
-            where that is quick, and else made of the best points of all the runs.
+        reference: a level's reference front, (m, M), by the level's name. Without one, it is a problem's own
+            `front`, or proved where that is quick, or else made of the best points of all the runs.
         levels: "tasks", "partitions" or both; by default those that the system has.
         progress: show a bar on standard error.
 
     Returns:
-        In `levels[name].algorithms`, each algorithm's fronts, hypervolumes and gaps, and its p-value.
+        In `levels[name].algorithms`, each algorithm's fronts, hypervolumes, gaps and IGDs, and its p-value.
     """
     if runs < 2:
         raise InputError(f"a comparison needs at least 2 runs, not {runs}")
-    references = checked_references(reference or {}, "reference")
+    references = checked_references(reference or {}, "reference", getattr(system, "num_objectives", None))
     methods = {variant.name: variant.method for variant in variants(algorithms, None, ALGORITHMS)}
     for name, method in list(methods.items()):
         if ablations and isinstance(method, MSQMODE):
@@ -146,23 +172,34 @@ def compare(
     result = sweep(key, system, methods, seeds=runs, levels=levels, snapshots=SNAPSHOTS, progress=progress)
     found: dict[str, dict[str, list[Table]]] = {}
     for run, (front, snapshots) in enumerate(zip(result.each("fronts"), result.each("snapshots"))):
-        kind, name, evaluations = (result.rows[key][run] for key in ("level", "algorithm", "evaluations"))
+        kind = result.rows["level"][run] if "level" in result.rows else PROBLEM
+        name, evaluations = result.rows["algorithm"][run], result.rows["evaluations"][run]
         record = {**snapshots, "front": front["objectives"], "evaluations": evaluations}
         found.setdefault(str(kind), {}).setdefault(str(name), []).append(record)
     return Comparison(
         {
-            kind: _compared(LEVELS[kind].build(system), methods, by_method, references.get(kind))
+            kind: _compared(
+                system if isinstance(system, Problem) else LEVELS[kind].build(system),
+                methods,
+                by_method,
+                references.get(kind),
+            )
             for kind, by_method in found.items()
         }
     )
 
 
 def _compared(
-    level: Level, methods: Mapping[str, Algorithm], found: Mapping[str, list[Table]], given: np.ndarray | None
+    level: Level | Problem,
+    methods: Mapping[str, Algorithm],
+    found: Mapping[str, list[Table]],
+    given: np.ndarray | None,
 ) -> LevelComparison:
     points = np.concatenate([run["front"] for runs in found.values() for run in runs])
     reference, source = _reference_front(level, given, points)
-    everything = np.concatenate([points, reference]) if len(reference) else np.zeros((1, 2))
+    # On a problem, a poor run's points may lie so far out that all good runs would score alike.
+    everything = np.concatenate([points, reference]) if isinstance(level, Level) else reference
+    everything = everything if len(reference) else np.zeros((1, points.shape[1]))
     best, worst = everything.min(0), everything.max(0)
 
     def scored(name: str, runs: list[Table]) -> Runs:
@@ -170,25 +207,37 @@ def _compared(
         generations = np.arange(1, SNAPSHOTS + 1) * methods[name].generations // SNAPSHOTS
         generations = np.unique(np.maximum(generations, 1))
         histories = ([run["objectives"][run["generation"] == each] for each in generations] for run in runs)
+        points, valid = _padded(fronts)
+        measurable = len(reference) and isinstance(level, Level)
+        gaps = gap(points, valid, reference) if measurable else np.full(len(runs), np.inf)
         return Runs(
             algorithm=name,
             fronts=fronts,
-            hypervolume=hypervolume(*_padded(fronts), best, worst),
-            gap=gap(*_padded(fronts), reference) if len(reference) else np.full(len(runs), np.inf),
+            hypervolume=scaled_hypervolume(points, valid, best, worst),
+            gap=gaps if isinstance(level, Level) else gaps * np.nan,
+            igd=igd(points, reference, valid) if len(reference) else gaps,
             evaluations=float(np.mean([run["evaluations"] for run in runs])),
             generations=generations,
-            convergence=np.array([hypervolume(*_padded(history), best, worst) for history in histories]),
+            convergence=np.array(
+                [scaled_hypervolume(*_padded(history), best, worst) for history in histories]
+            ),
         )
 
     first, *others = (scored(name, runs) for name, runs in found.items())
     tested = [first, *(_tested(first, other) for other in others)]
-    return LevelComparison(level.kind, level.cost_name, best, worst, reference, source, tested)
+    kind, cost_name = (level.kind, level.cost_name) if isinstance(level, Level) else (PROBLEM, "")
+    return LevelComparison(kind, cost_name, best, worst, reference, source, tested)
 
 
-def _reference_front(level: Level, given: np.ndarray | None, found: np.ndarray) -> tuple[np.ndarray, str]:
+def _reference_front(
+    level: Level | Problem, given: np.ndarray | None, found: np.ndarray
+) -> tuple[np.ndarray, str]:
     if given is not None:
         return given, "the given front"
-    if work(level) <= MOST_WORK:
+    if isinstance(level, Problem):
+        if (own := reference_of(level)) is not None:
+            return own, "the problem's front"
+    elif work(level) <= MOST_WORK:
         try:
             proved = [evaluate(level, row).objectives for row in exact_front(level, Budget(work=PROOF_WORK))]
         except BudgetExhausted:
@@ -199,10 +248,10 @@ def _reference_front(level: Level, given: np.ndarray | None, found: np.ndarray) 
 
 
 def _padded(fronts: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Fronts of any sizes as (fronts, n, 2), and which rows are real."""
+    """Fronts of any sizes as (fronts, n, M), and which rows are real."""
     sizes = np.array([len(front) for front in fronts])
     valid = np.arange(max(sizes.max(), 1))[None] < sizes[:, None]
-    points = np.zeros((*valid.shape, 2))
+    points = np.zeros((*valid.shape, fronts[0].shape[1]))
     points[valid] = np.concatenate(fronts)
     return points, valid
 

@@ -1,4 +1,7 @@
-"""Reference fronts that a user supplies: `{"tasks": [[utilization, cost], ...], "partitions": [...]}`."""
+"""Reference fronts that a user supplies: `{"tasks": [[utilization, cost], ...], "partitions": [...]}`.
+
+A problem has the one level "problem".
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,22 +12,24 @@ from jaxopt_ima.spec.level import LEVELS
 from jaxsweep.errors import InputError, suggest
 
 
-def checked_references(fronts: Mapping[str, Any], source: str) -> dict[str, np.ndarray]:
-    """Each level's points as (m, 2) floats. `source` starts the message about a fault."""
-    checked = {}
+def checked_references(
+    fronts: Mapping[str, Any], source: str, objectives: int | None = None
+) -> dict[str, np.ndarray]:
+    """Each level's points as (m, M) floats. `source` starts the message about a fault.
+
+    `objectives` is M for a problem, and None for a system.
+    """
+    checked, levels = {}, ["problem"] if objectives else list(LEVELS)
+    wanted = f"rows of {objectives} objectives" if objectives else "[utilization, cost] pairs, none negative"
     for level, points in fronts.items():
-        if level not in LEVELS:
-            raise InputError(f"{source}: there is no level {level!r}: {suggest(str(level), LEVELS)}")
+        if level not in levels:
+            raise InputError(f"{source}: there is no level {level!r}: {suggest(str(level), levels)}")
         try:
             front = np.array(points, float)
         except (TypeError, ValueError):
             front = np.zeros(0)
-        if (
-            front.ndim != 2
-            or front.shape[1] != 2
-            or not len(front)
-            or not (np.isfinite(front) & (front >= 0)).all()
-        ):
-            raise InputError(f"{source}: {level} must be a list of [utilization, cost] pairs, none negative")
+        sound = np.isfinite(front).all() and (objectives or (front >= 0).all())
+        if front.shape[1:] != (objectives or 2,) or not len(front) or not sound:
+            raise InputError(f"{source}: {level} must be a list of {wanted}")
         checked[level] = front
     return checked

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,9 @@ from jaxsweep.files import StrPath, atomic
 from jaxsweep.runs.job import RUNS, Table, Tables
 
 FORMAT = 1
+REVISION = 2
+"""Raised by each release that changes some sweep's rows, so that no folder mixes both. 0.1.0 has none."""
+_DAMAGE = zipfile.BadZipFile, EOFError, ValueError, NotImplementedError
 MANIFEST, CHUNKS, RESULTS = "manifest.json", "chunks", "results.csv"
 
 
@@ -23,6 +27,14 @@ class Chunk(NamedTuple):
     last: int
     offset: int  # the number, in the whole sweep, of its first run
     path: Path
+
+    def is_whole(self) -> bool:
+        """Whether its file is there, and every array in it passes its checksum."""
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                return bool(archive.namelist()) and archive.testzip() is None
+        except (FileNotFoundError, *_DAMAGE):
+            return False
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -65,7 +77,7 @@ class Sweep:
 
     @property
     def complete(self) -> bool:
-        return all(chunk.path.exists() for chunk in self.chunks())
+        return all(chunk.is_whole() for chunk in self.chunks())
 
     @functools.cached_property
     def rows(self) -> Table:
@@ -120,9 +132,14 @@ def write_chunk(chunk: Chunk, tables: Tables) -> None:
 
 
 def _read(chunk: Chunk, table: str) -> Table:
-    with np.load(chunk.path) as archive:
-        names = [name.partition(".") for name in archive.files]
-        columns = {column: archive[f"{table}.{column}"] for owner, _, column in names if owner == table}
+    try:
+        with chunk.path.open("rb") as file, np.load(file) as archive:
+            names = [name.partition(".") for name in archive.files]
+            columns = {column: archive[f"{table}.{column}"] for owner, _, column in names if owner == table}
+    except _DAMAGE:
+        raise InputError(
+            f"{chunk.path} is damaged: run the same sweep again, which computes it anew"
+        ) from None
     if not columns:
         raise InputError(f"this sweep has no table {table!r}: {suggest(table, {name[0] for name in names})}")
     return columns

@@ -60,6 +60,18 @@ def digest(*parts: Any) -> str:
     return hashed.hexdigest()
 
 
+def program_digest(function: Callable[..., Any], *arguments: Any) -> str:
+    """A hash of what a JAX function computes: its program with every constant, and its arguments' values."""
+    program = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cpu",)).as_text()
+    leaves = (
+        jax.random.key_data(leaf)
+        if jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
+        else leaf
+        for leaf in jax.tree.leaves(arguments)
+    )
+    return digest(np.frombuffer(program.encode(), np.uint8), *leaves)
+
+
 def common_arguments(key: jax.Array, seeds: int, grid: Sequence[Variant]) -> dict[str, Any]:
     """The part of `Job.arguments` that every sweep has."""
     if not isinstance(seeds, int | np.integer) or not 1 <= seeds < 2**31:

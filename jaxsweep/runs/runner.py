@@ -22,7 +22,17 @@ from jaxsweep.devices import even_size
 from jaxsweep.errors import InputError
 from jaxsweep.files import StrPath, remove_partial_files, to_json, write_json
 from jaxsweep.results import ResultFolder
-from jaxsweep.runs.folder import CHUNKS, FORMAT, MANIFEST, RESULTS, Chunk, Sweep, read_manifest, write_chunk
+from jaxsweep.runs.folder import (
+    CHUNKS,
+    FORMAT,
+    MANIFEST,
+    RESULTS,
+    REVISION,
+    Chunk,
+    Sweep,
+    read_manifest,
+    write_chunk,
+)
 from jaxsweep.runs.job import RUNS, Job, Tables
 from jaxsweep.ui.terminal import Advance, progress_bar
 from jaxsweep.version import __version__
@@ -109,10 +119,18 @@ def _prepare(folder: Path, job: Job, chunk_size: int | None) -> None:
     arguments = json.loads(to_json({"kind": job.kind, **job.arguments}))
     if (folder / MANIFEST).exists():
         manifest = read_manifest(folder)
+        if manifest.get("revision") != REVISION:
+            raise InputError(
+                f"{folder} was written by a release whose results differ from this one's, so it can be read "
+                "but not resumed. Choose another folder"
+            )
         if difference := next(_differences(manifest["arguments"], arguments), None):
             raise InputError(f"{folder} holds another sweep: {difference}. Choose another folder")
         remove_partial_files(folder)
         remove_partial_files(folder / CHUNKS)
+        for chunk in Sweep(folder).chunks():
+            if not chunk.is_whole():
+                chunk.path.unlink(missing_ok=True)
     else:
         for taken in (*folder.glob(RESULTS), *folder.glob(CHUNKS), *folder.glob("summary*")):
             raise InputError(f"{folder} holds {taken.name}, which no sweep wrote. Choose another folder")
@@ -126,7 +144,13 @@ def _prepare(folder: Path, job: Job, chunk_size: int | None) -> None:
             }
             for block in job.blocks
         ]
-        manifest = {"format": FORMAT, "arguments": arguments, "environments": [], "blocks": blocks}
+        manifest = {
+            "format": FORMAT,
+            "revision": REVISION,
+            "arguments": arguments,
+            "environments": [],
+            "blocks": blocks,
+        }
     if (environment := _environment()) not in manifest["environments"]:
         write_json(folder / MANIFEST, manifest | {"environments": [*manifest["environments"], environment]})
 

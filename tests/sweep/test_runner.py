@@ -4,6 +4,8 @@ import csv
 import errno
 import json
 import os
+import shutil
+from pathlib import Path
 
 import filelock
 import numpy as np
@@ -107,3 +109,34 @@ def test_a_temporary_folder_goes_with_its_sweep():
     assert len(sweep.rows["value"]) == 20
     del sweep
     assert not folder.exists()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[:100], lambda data: b"", lambda data: data.replace(VALUES[5].tobytes(), bytes(8))],
+)
+def test_a_damaged_chunk_is_named_and_then_computed_again(tmp_path, damage):
+    path = list(runner.run(job(), tmp_path).chunks())[1].path
+    path.write_bytes(damage(path.read_bytes()))
+    assert not jaxsweep.load(tmp_path).complete
+    with pytest.raises(InputError, match=r"000000004\.npz is damaged"):
+        list(jaxsweep.load(tmp_path).parts())
+    started = []
+    np.testing.assert_array_equal(runner.run(job(started), tmp_path).rows["value"], VALUES)
+    assert started == [4]
+
+
+def test_a_folder_of_the_first_release_opens_whole_and_is_not_resumed(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "old")
+    sweep = jaxsweep.load(folder)
+    written = list(csv.DictReader((folder / "results.csv").read_text().splitlines()))
+    assert sweep.complete and len(written) == 4
+    assert {name: list(map(str, column.tolist())) for name, column in sweep.rows.items()} == {
+        name: [row[name] for row in written] for name in written[0]
+    }
+    assert [front["allocations"].shape for front in sweep.each("fronts")] == [
+        (n, 7) for n in sweep.rows["points"]
+    ]
+    with pytest.raises(InputError, match="results differ"):
+        runner.run(job(), folder)
+    assert jaxsweep.load(folder).complete

@@ -6,14 +6,15 @@ lower index wins a tournament. Both rules put last any candidate whose scores re
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_ima.algorithms.archive import Points, thin
-from jaxopt_ima.algorithms.truncation import covers, dominates, extent, squared_distance, total, truncate
-from jaxopt_ima.problems.arrays import LARGEST_FLOAT, computed_once, in_blocks, order_by, take
+from jaxopt_ima.algorithms.truncation import covers, dominates, extent, squared_length, total, truncate
+from jaxopt_ima.problems.arrays import LARGEST_FLOAT, computed_once, in_blocks, order_by, over_pairs, take
 from jaxopt_ima.problems.base import Objectives
 from jaxopt_ima.problems.draws import Draws
 
@@ -96,9 +97,11 @@ def _leading(objectives: Objectives) -> Callable[[Array], Array]:
         """Each block's flags as the bits of one word."""
         return jnp.where(flags, 1 << jnp.arange(flags.shape[1], dtype=jnp.int32)[None, :, None], 0).sum(1)
 
-    beaten = covers(tuple(map(in_blocks, later)), tuple(values[None, None] for values in later))
-    dominators = packed(beaten & (in_blocks(index) < index[None, None]))
-    return lambda left: (dominators & packed(in_blocks(left, False)) == 0).all(0)
+    def dominating(others: Any, own: Any) -> Array:
+        return packed(covers(others[1:], own[1:]) & (others[0] < own[0]))
+
+    dominators = over_pairs(dominating, (index, *later), (index, *later))
+    return lambda left: (dominators & packed(in_blocks(left)) == 0).all(0)
 
 
 def by_strength_and_density(candidates: Array, size: int) -> Array:
@@ -120,8 +123,8 @@ def by_strength_and_density(candidates: Array, size: int) -> Array:
     else:
         stays, _ = truncate(tuple(objectives), raw == 0, size)
 
-    others, own = _all_pairs(tuple(_scaled(values, real) for values in objectives))
-    squares = jnp.where(real[:, None], squared_distance(own, others), LARGEST_FLOAT)
+    steps = list(map(jnp.subtract, *_all_pairs(tuple(_scaled(values, real) for values in objectives))))
+    squares = jnp.where(real[:, None], squared_length(steps), LARGEST_FLOAT)
     # Distances order as their bits do. With the index in the lowest bits, no two in a column are equal.
     shift = count.bit_length()
     distances = squares.view(jnp.int32) >> shift << shift | index[:, None]

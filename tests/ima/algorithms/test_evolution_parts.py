@@ -1,6 +1,7 @@
 """The parts of the evolutionary algorithms against plain NumPy, moocore and hand-worked cases."""
 
 import dataclasses
+import itertools
 import math
 
 import jax
@@ -8,10 +9,10 @@ import jax.numpy as jnp
 import moocore
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import spatial, stats
 
 import jaxopt_ima as ima
-from jaxopt_ima.algorithms.archive import empty_archive, offer
+from jaxopt_ima.algorithms.archive import empty_archive, offer, offer_in_batches
 from jaxopt_ima.algorithms.evolutionary import agents, generation, settling, survival
 from jaxopt_ima.algorithms.msq_mode import chaotic_fractions
 from jaxopt_ima.problems.allocation import from_level
@@ -19,6 +20,7 @@ from jaxopt_ima.problems.arrays import order_by
 from jaxopt_ima.problems.base import Scores
 from jaxopt_ima.problems.coding import Mutation, uniform_fractions
 from jaxopt_ima.problems.draws import Draws
+from jaxopt_ima.problems.real_coding import RealCoding
 from jaxopt_ima.spec.checker import evaluate
 from jaxopt_ima.spec.level import task_level
 
@@ -240,3 +242,48 @@ def test_the_switch_compares_with_the_start_of_the_window(nadir, recorded, settl
     for worst in (5000, 1000, 3000, nadir):
         history = settling.record(history, (jnp.array([0.0, 1.0]), jnp.array([2.0, worst])))
     assert settling.has_settled(history, recorded, 1e-3) == settled
+
+
+def test_batches_keep_the_same_front_in_three_objectives_and_then_spread_it():
+    draw, archive, seen = np.random.default_rng(0), empty_archive(30, 3, np.float32, 3), np.zeros((0, 3))
+    admit = jax.jit(offer_in_batches)
+
+    def offered(points):
+        columns = points.T.astype(np.float32)
+        return admit(archive, columns, Scores(tuple(columns), np.zeros((1, 40), np.float32)))
+
+    for _ in range(4):
+        batch = draw.integers(0, 4, (40, 3))
+        batch[:, 2] += 6 - batch[:, :2].sum(1)
+        archive, seen = offered(batch), np.concatenate([seen, batch])
+        assert sorted(held(archive)) == moocore.filter_dominated(np.unique(seen, axis=0)).tolist()
+    for _ in range(30):
+        archive = offered(draw.dirichlet([1, 1, 1], 40) - 1)
+    nearest = np.sort(spatial.distance_matrix(held(archive), held(archive)), axis=1)[:, 1]
+    assert len(nearest) == 30 and nearest.min() > 0.6 * nearest.mean()
+
+
+def test_nsga2_survival_in_three_objectives_equals_the_textbook():
+    points = np.random.default_rng(0).random((60, 3), np.float32)
+    ranks, crowding = moocore.pareto_rank(points), np.zeros(60)
+    for rank, values in itertools.product(set(ranks), (points / np.ptp(points, axis=0)).T):
+        front = sorted(np.flatnonzero(ranks == rank), key=values.__getitem__)
+        crowding[front] += np.r_[np.inf, values[front[2:]] - values[front[:-2]], np.inf][: len(front)]
+    expected = np.lexsort((points[:, 0], -crowding, ranks))
+    np.testing.assert_array_equal(nsga2_rule(np.vstack([np.zeros(60), points.T]), 30)[:30], expected[:30])
+
+
+def test_sbx_and_polynomial_mutation_have_their_published_distributions():
+    coding, ones = RealCoding(np.float32([-50]), np.float32([50]), None), np.ones((1, 8000), np.float32)
+
+    def children(draws):
+        mutants = coding.mutate(draws, 0 * ones, (), Mutation(None, 20, 0))
+        return coding.crossover(draws, ones, -ones, 1.0, 3)[0], mutants[0] / 100
+
+    crossed, steps = drawn(children)
+    spread = abs(crossed[crossed != 1])
+    assert len(spread) == pytest.approx(4000, rel=0.05)
+    assert stats.kstest(spread, lambda b: np.where(b < 1, b**4 / 2, 1 - b**-4 / 2)).pvalue > 1e-3
+    assert (
+        stats.kstest(steps, lambda d: np.where(d < 0, (1 + d) ** 21 / 2, 1 - (1 - d) ** 21 / 2)).pvalue > 1e-3
+    )

@@ -11,7 +11,7 @@ from scipy.stats import wilcoxon
 
 import jaxopt_ima as ima
 from jaxopt_ima.reports.comparison import table, write_comparison
-from jaxopt_ima.study.indicators import gap, hypervolume
+from jaxopt_ima.study.indicators import gap, scaled_hypervolume
 from jaxopt_ima.study.references import checked_references
 from jaxsweep.errors import InputError
 
@@ -25,7 +25,9 @@ def test_the_hypervolume_equals_moocores():
     expected = [
         moocore.hypervolume(own[kept] / [1, 1000], ref=[1.1, 1.1]) for own, kept in zip(points[1:], valid[1:])
     ]
-    np.testing.assert_allclose(hypervolume(points, valid, (0, 0), (1, 1000)), [0, *expected], atol=1e-12)
+    np.testing.assert_allclose(
+        scaled_hypervolume(points, valid, (0, 0), (1, 1000)), [0, *expected], atol=1e-12
+    )
 
 
 def test_the_gap_by_hand():
