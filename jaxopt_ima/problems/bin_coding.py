@@ -126,7 +126,7 @@ class BinCoding(Coding):
 
 
 class CategoricalCoding(BinCoding):
-    """Two genes differ or they don't, as in geometric differential evolution (Moraglio and Togelius 2009)."""
+    """Two genes differ or they don't, so a difference is a move or a swap, added to a good base (DE/best)."""
 
     needs_good_base = True
 

@@ -19,9 +19,10 @@ from jaxopt_ima.spec.level import LEVELS, Level
 from jaxopt_ima.spec.system import System
 from jaxopt_ima.study.indicators import REFERENCE, gap, igd, non_dominated, scaled_hypervolume
 from jaxopt_ima.study.references import checked_references
-from jaxopt_ima.study.subjects import reference_of
-from jaxopt_ima.study.sweeping import sweep
+from jaxopt_ima.study.subjects import reference_of, subjects_of
+from jaxopt_ima.study.sweeping import job_of
 from jaxsweep.errors import InputError
+from jaxsweep.runs import runner
 from jaxsweep.runs.grid import variants
 from jaxsweep.runs.job import Table
 
@@ -169,24 +170,20 @@ def compare(
         if ablations and isinstance(method, MSQMODE):
             parts = [field for field in PARTS if getattr(method, field)]
             methods |= {f"{name} without {PARTS[field]}": method.replace(**{field: False}) for field in parts}
-    result = sweep(key, system, methods, seeds=runs, levels=levels, snapshots=SNAPSHOTS, progress=progress)
+    subjects = subjects_of({"system": system}, levels)
+    job = job_of(key, subjects, variants(methods, None, ALGORITHMS), runs, SNAPSHOTS)
+    result = runner.run(job, None, progress=progress)
     found: dict[str, dict[str, list[Table]]] = {}
     for run, (front, snapshots) in enumerate(zip(result.each("fronts"), result.each("snapshots"))):
         kind = result.rows["level"][run] if "level" in result.rows else PROBLEM
         name, evaluations = result.rows["algorithm"][run], result.rows["evaluations"][run]
         record = {**snapshots, "front": front["objectives"], "evaluations": evaluations}
         found.setdefault(str(kind), {}).setdefault(str(name), []).append(record)
-    return Comparison(
-        {
-            kind: _compared(
-                system if isinstance(system, Problem) else LEVELS[kind].build(system),
-                methods,
-                by_method,
-                references.get(kind),
-            )
-            for kind, by_method in found.items()
-        }
-    )
+    compared = [
+        _compared(getattr(subject, "level", subject.problem), methods, by_method, references.get(kind))
+        for subject, (kind, by_method) in zip(subjects.each, found.items(), strict=True)
+    ]
+    return Comparison(dict(zip(found, compared)))
 
 
 def _compared(

@@ -17,6 +17,7 @@ from jaxopt_ima.problems.allocation import from_level
 from jaxopt_ima.problems.base import Problem
 from jaxopt_ima.problems.evaluation import checked, evaluate
 from jaxopt_ima.problems.suites import benchmark
+from jaxopt_ima.solving.reference import levels_within_design
 from jaxopt_ima.spec import checker
 from jaxopt_ima.spec.level import LEVELS, Level, kinds_of
 from jaxopt_ima.spec.system import System
@@ -178,7 +179,8 @@ def _of_systems(systems: Mapping[str, System], wanted: Sequence[str] | None) -> 
         kinds = dict.fromkeys([wanted] if wanted and isinstance(wanted, str) else wanted or kinds_of(system))
         for kind in kinds.keys() - LEVELS:
             raise InputError(f"there is no level {kind!r}: {suggest(kind, LEVELS)}")
-        each += [LevelSubject(name, LEVELS[kind].build(system)) for kind in kinds]
+        levels = levels_within_design(system)
+        each += [LevelSubject(name, levels.get(kind) or LEVELS[kind].build(system)) for kind in kinds]
         hashes[name] = {"hash": digest(system.model_dump_json(exclude_defaults=True)), "levels": list(kinds)}
     measures = [Measure("feasible"), Measure("hypervolume")]
     measures += [Measure(column, among="feasible") for column in ("utilization", "cost")]

@@ -12,7 +12,7 @@ from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.algorithms.base import Algorithm, Front, history, optimize, snapshot_generations
 from jaxopt_ima.problems.base import Problem
 from jaxopt_ima.spec.system import System
-from jaxopt_ima.study.subjects import Subject, subjects_of
+from jaxopt_ima.study.subjects import Subject, Subjects, subjects_of
 from jaxsweep.devices import Devices, intermediate_sizes, replicate, spread, working_bytes
 from jaxsweep.files import StrPath
 from jaxsweep.runs import runner
@@ -59,13 +59,19 @@ def sweep(
     """
     given = named(systems, lambda each: "problem" if isinstance(each, Problem) else "system", "system")
     grid = variants(algorithms, vary, ALGORITHMS)
-    arguments, subjects = common_arguments(key, seeds, grid), subjects_of(given, levels)
-    groups = by_compilation(grid)
+    job = job_of(key, subjects_of(given, levels), grid, seeds, snapshots)
+    return runner.run(job, out, chunk_size, progress)
+
+
+def job_of(key: Array, subjects: Subjects, grid: Sequence[Variant], seeds: int, snapshots: int) -> Job:
+    """The runs of `sweep`, for the runner."""
+    arguments, groups = common_arguments(key, seeds, grid), by_compilation(grid)
     blocks = [_block(key, subject, group, seeds, snapshots) for subject in subjects.each for group in groups]
     arguments |= {**subjects.hashes, "snapshots": snapshots}
     labels = list(subjects.each[0].labels)
-    job = Job("jaxopt-ima", arguments, blocks, labels, list(vary or ()), subjects.measures, subjects.note)
-    return runner.run(job, out, chunk_size, progress)
+    return Job(
+        "jaxopt-ima", arguments, blocks, labels, list(grid[0].values), subjects.measures, subjects.note
+    )
 
 
 def _block(key: Array, subject: Subject, group: list[Variant], seeds: int, snapshots: int) -> Block:

@@ -115,7 +115,8 @@ def test_a_temporary_folder_goes_with_its_sweep():
     "damage",
     [lambda data: data[:100], lambda data: b"", lambda data: data.replace(VALUES[5].tobytes(), bytes(8))],
 )
-def test_a_damaged_chunk_is_named_and_then_computed_again(tmp_path, damage):
+def test_a_damaged_chunk_is_named_and_then_computed_again(tmp_path, damage, monkeypatch):
+    monkeypatch.setattr("jaxsweep.runs.summary.write_results", lambda *_: None)
     path = list(runner.run(job(), tmp_path).chunks())[1].path
     path.write_bytes(damage(path.read_bytes()))
     assert not jaxsweep.load(tmp_path).complete

@@ -90,3 +90,14 @@ def test_a_bad_grid_is_refused_before_anything_is_written(options, cause, tmp_pa
     with pytest.raises(InputError, match=cause):
         ima.sweep(KEY, ima.example(), SMALL, out=tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_replicas_that_no_design_can_part_are_infeasible():
+    rows = {
+        "tasks": [{"name": name, "wcet": 1, "deadline": 5} for name in "ab"],
+        "partitions": [{"name": name, "frame": 9} for name in ("p0", "p1")],
+        "nodes": [{"name": "n0", "frame": 30}],
+        "replicas": [["a", "b"]],
+    }
+    sweep = ima.sweep(KEY, ima.System.model_validate(rows), SMALL, seeds=2, levels=["tasks"])
+    assert sweep.rows["feasible"].tolist() == [False, False]

@@ -85,3 +85,9 @@ def test_each_part_switches_off(states):
     assert bare[0].memory.stage == 4
     assert np.array_equal(bare[0].memory.agents.scale, bare[-1].memory.agents.scale)
     assert not np.array_equal(whole[0].memory.agents.scale, whole[-1].memory.agents.scale)
+
+
+def test_the_categorical_coding_comes_near_the_exact_front(shared, keys):
+    fronts = many(keys[:10], ima.task_problem(ima.example()), ima.MSQMODE(coding="categorical"))
+    reference = json.loads((shared / "ima" / "paper.front.json").read_text())["tasks"]
+    assert gap(fronts.objectives, fronts.valid, reference).mean() <= 0.06
