@@ -29,6 +29,7 @@ def test_scores_and_bounds_equal_pymoos(name):
 
 
 @pytest.mark.parametrize("name", ["mw1", "mw3", "mw6", "zdt3", "dtlz2"])
+@pytest.mark.filterwarnings("ignore:divide by zero")  # in pymoo's MW6
 def test_fronts_equal_pymoos(name):
     theirs = pytest.importorskip("pymoo.problems").get_problem(name).pareto_front()
     assert ima.igd(ima.benchmark(name).front, theirs) < (0.015 if name == "dtlz2" else 0.003)
