@@ -66,6 +66,7 @@ class LevelSolver:
     time_limit: float
     progress: bool
     stop: Budget  # ends with Ctrl-C
+    effort: float = 1.0  # on the usual generations of a level that has no constructed start
     used: dict[str, float] = dataclasses.field(default_factory=dict)
     _solved: list[Outcome] = dataclasses.field(default_factory=list)
 
@@ -112,6 +113,7 @@ class LevelSolver:
         from jaxopt_ima.solving.search import configured, search
 
         algorithm = "memetic" if self.name in ("auto", "exact") else self.algorithm
+        effort *= 1.0 if starts else self.effort
         algorithm = configured(algorithm, self.parameters, level, budget.timed, effort)
         rows = search(
             self.key, level, algorithm, budget, self.progress, [found.allocation for found in starts]

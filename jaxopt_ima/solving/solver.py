@@ -26,6 +26,11 @@ if TYPE_CHECKING:
     from jaxopt_ima.algorithms.base import Algorithm
     from jaxopt_ima.spec.system import System
 
+_FULL_EFFORT_TASKS, _LEAST_EFFORT = (
+    500,
+    0.25,
+)  # more tasks take seconds to place, which the node level gives up
+
 
 def solve(
     key: Array | int,
@@ -83,7 +88,10 @@ def solve(
 
     with interruptible() as stop:
         seed = int(key) if isinstance(key, numbers.Integral) else key
-        solver = LevelSolver(seed, algorithm, name, parameters, time_limit or math.inf, progress, stop)
+        effort = min(max(_FULL_EFFORT_TASKS / max(len(system.tasks), 1), _LEAST_EFFORT), 1.0)
+        solver = LevelSolver(
+            seed, algorithm, name, parameters, time_limit or math.inf, progress, stop, effort
+        )
         outcomes = solve_levels(solver, coupling) if coupling else [solver.solve(levels[0])]
         bounding = [coupling.relaxed_tasks, coupling.nodes] if coupling else levels
         named: dict[str, LevelSolution] = {
