@@ -63,7 +63,7 @@ def command(
     folder = out is not None and (out.is_dir() or not out.suffix)
     if len(nodes) > 1 and not folder:
         raise InputError(f"pass --node with one of {', '.join(nodes)}, or --out with a folder for them all")
-    if system.partitions[0].memory and not system.units.memory:
+    if design.sized.partitions[0].memory is not None and not system.units.memory:
         print(f"{file}: units.memory is not set, so memory is taken to be in bytes", file=sys.stderr)
     rows = (row for name in nodes for row in processes(design, name, aperiodic))
     if timed := [row["task"] for row in rows if row.get("period") and row["process"] == "aperiodic"]:

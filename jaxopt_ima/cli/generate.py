@@ -18,6 +18,9 @@ def command(
     slack: Annotated[float, typer.Option(help="The share of time and memory that is spare.")] = 0.25,
     periodic: Annotated[bool, typer.Option("--periodic", help="Give tasks and partitions periods.")] = False,
     rules: Annotated[bool, typer.Option("--rules", help="Add together, allowed, replicas and cap.")] = False,
+    unsized: Annotated[
+        bool, typer.Option("--unsized", help="Leave all budgets to be derived, and add messages and chains.")
+    ] = False,
     seed: SeedOption = 0,
     out: Annotated[Path | None, typer.Option(help="A .json or .yaml file; else standard output.")] = None,
     force: ForceOption = False,
@@ -27,7 +30,7 @@ def command(
 
     if out and out.suffix.lower() not in (".json", ".yaml", ".yml"):  # JSON is YAML too
         raise InputError(f"--out takes a .json or .yaml file, not {out}")
-    system, _ = planted(seed, tasks, partitions, nodes, slack, periodic, rules)
+    system, _ = planted(seed, tasks, partitions, nodes, slack, periodic, rules, unsized)
     if out:
         write_file(out, to_json(system) + "\n", force=force)
     else:

@@ -97,6 +97,8 @@ def print_loads(design: "Design") -> None:
 
     print_rows(f"Partitions{units_line(design.system)}", design.load_rows("tasks"))
     print_rows(f"Nodes{units_line(design.system)}", design.load_rows("partitions"))
+    print_rows(f"Chains{units_line(design.system)}", design.chain_rows())
+    print_rows("Changed budgets and windows", design.changes)
     print_rows("Moves", design.moves)
     if design.origin and not design.moves:
         print("Nothing moves.\n")

@@ -106,7 +106,8 @@ def read_windows(system: System, path: Path, allocation: Mapping[str, Any]) -> A
         "partitions": hosts,
     }
     places = {kind: certain[kind] | allocation.get(kind, {}) for kind in kinds_of(system)}
-    return {**places, "windows": given}
+    frames = {"frames": allocation["frames"]} if "frames" in allocation else {}
+    return {**places, **frames, "windows": given}
 
 
 def _times(

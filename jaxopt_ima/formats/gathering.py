@@ -14,6 +14,7 @@ from jaxopt_ima.formats import layouts, tables
 from jaxopt_ima.formats.conversion import convert_units, factor
 from jaxopt_ima.formats.documents import read_bytes, read_document
 from jaxopt_ima.formats.headings import IGNORE, doubtful_columns, find_headings, words
+from jaxopt_ima.formats.resources import read_resources
 from jaxopt_ima.formats.sheets import TEXT_TABLES, WORKBOOKS, Cell, Grid, open_workbook, read_csv
 from jaxopt_ima.formats.tables import Table, log
 from jaxopt_ima.formats.units import split_heading, split_value
@@ -169,10 +170,13 @@ def _read_parts(path: Path, gathered: Gathered, sources: Sources, columns: Mappi
             names |= {as_name(row.get("name")) for row in rows if isinstance(row, dict)} - {""}
     if faults:
         raise InputError("\n".join(faults))
-    for part in ("tasks", "partitions"):
+    for part, field in (("tasks", "allowed"), ("partitions", "allowed"), ("chains", "tasks")):
         for row in data[part] if isinstance(data.get(part), list) else ():
-            if isinstance(row, dict) and (text := as_name(row.get("allowed"))):
-                row["allowed"] = layouts.split_names(text, names)
+            if isinstance(row, dict) and (text := as_name(row.get(field))):
+                row[field] = layouts.split_names(
+                    re.sub("->|→", ";", text) if part == "chains" else text, names
+                )
+    read_resources(data, gathered.tables, columns)
 
 
 def _read_part(
@@ -188,7 +192,7 @@ def _read_part(
     own = _columns_of(part, columns)
     if part in GROUPS:
         table = layouts.read_groups(grid, names)
-    elif not grid.rows and part in ("nodes", "delays"):
+    elif not grid.rows and part in ("nodes", "delays", "messages", "chains"):
         table = Table(grid.source)
     elif part == "delays" and len(find_headings(grid, part, own)[1]) < 2:
         table = layouts.read_matrix(grid, names)

@@ -67,7 +67,7 @@ def find_headings(grid: Grid, kind: str, columns: Mapping[str, str]) -> tuple[in
     spellings = [(field, text) for field in fields for text in _spellings(kind, field)]
 
     def match(row: Mapping[int, Cell]) -> dict[int, str]:
-        row = {column: cell for column, cell in row.items() if not _is_dismissed(str(cell), columns)}
+        row = {column: cell for column, cell in row.items() if not is_dismissed(str(cell), columns)}
         whole = {column: bare(str(cell)) for column, cell in row.items()}
         stems = {column: bare(split_heading(str(cell))[0]) for column, cell in row.items()}
         # The user's headings first, as typed and then in any case (T and t may differ); ours next.
@@ -90,7 +90,7 @@ def check_headings(
 ) -> None:
     """Refuse a field that two columns give, a required one that none gives, and a misspelt one."""
     headings = {column: str(cell) for column, cell in grid.rows.get(top, {}).items()}
-    unread = (text for at, text in headings.items() if at not in fields and not _is_dismissed(text, columns))
+    unread = (text for at, text in headings.items() if at not in fields and not is_dismissed(text, columns))
     extra = {words(split_heading(heading)[0]): heading for heading in unread}
     faults = []
     for field in FIELDS[kind]:
@@ -101,7 +101,7 @@ def check_headings(
         ]
         if len(matched) > 1:
             faults.append(f"the columns {' and '.join(matched)} both give {field}; rename one")
-        elif not matched and near and columns.get(field) != "":
+        elif not matched and near and columns.get(field) != "" and field != "resources":
             fix = f"rename it or pass --column '{field}={near[0]}'; --column {field}= ignores it"
             faults.append(f"column {near[0]!r}: did you mean {field!r}? If so, {fix}")
         elif not matched and field in REQUIRED[kind]:
@@ -134,7 +134,7 @@ def doubtful_columns(
         ]
         if (
             not cells
-            or _is_dismissed(heading, columns)
+            or is_dismissed(heading, columns)
             or "" in map(columns.get, meant)
             or _PROSE.search(text)
         ):
@@ -159,7 +159,8 @@ def _spellings(kind: str, field: str) -> list[str]:
     return [field, *map(bare, filter(None, texts))]
 
 
-def _is_dismissed(heading: str, columns: Mapping[str, str]) -> bool:
+def is_dismissed(heading: str, columns: Mapping[str, str]) -> bool:
+    """Whether the user has said that the column is not to be read."""
     listed = columns.get(IGNORE, "")
     spellings = {bare(heading), bare(split_heading(heading)[0])} - {""}
     return bool(listed) and any(

@@ -33,6 +33,7 @@ WORDING = {
     "less_than_equal": "must be at most {le}, not {input}",
     "string_too_short": "is empty",
     "too_short": "needs at least {min_length}, and has {actual_length}",
+    "dict_type": "expected names with their amounts, as in power: 12, not {input}",
     "tuple_type": "expected a list, not {input}",
     "model_type": "expected a mapping of fields, not {input}",
     "literal_error": "expected {expected}, not {input}",

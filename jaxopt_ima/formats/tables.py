@@ -16,7 +16,7 @@ from jaxsweep.numbers import NumberReader
 
 log = logging.getLogger("jaxopt_ima")
 
-TEXT_FIELDS = ("name", "allowed", "from", "to", "release")
+TEXT_FIELDS = ("name", "allowed", "from", "to", "release", "tasks", "resources")
 DASHES = ("-", "–", "—")  # how people leave a cell empty on purpose
 TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 
@@ -31,6 +31,8 @@ class Table:
     headings: dict[str, str] = dataclasses.field(default_factory=dict)  # by field
     units: dict[str, str] = dataclasses.field(default_factory=dict)  # by field, where a heading names one
     unread: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # the cells under other headings
+    amounts: dict[str, dict[int, Cell]] = dataclasses.field(default_factory=dict)  # those, by row number
+    separator: str = ""
     faults: list[Fault] = dataclasses.field(default_factory=list)
 
     def add(self, kind: str, number: int, cells: Mapping[str, Cell], read: NumberReader) -> None:
@@ -75,6 +77,7 @@ def read_records(grid: Grid, kind: str, columns: Mapping[str, str]) -> Table:
             raise InputError(f"{grid.source} row {number}: fewer cells than headings; {fix}")
         for column in row.keys() & headings.keys() - fields.keys():
             table.unread[str(headings[column])].append(str(row[column]))
+            table.amounts.setdefault(str(headings[column]), {})[number] = row[column]
         body[number] = {
             fields[column]: cell for column, cell in row.items() if column in fields and cell not in DASHES
         }
@@ -82,7 +85,7 @@ def read_records(grid: Grid, kind: str, columns: Mapping[str, str]) -> Table:
     table.units = _take_units(table.headings, body)
     pairs = (pair for cells in body.values() for pair in cells.items() if pair[0] not in TEXT_FIELDS)
     numeric = (split_value(field, cell)[0] for field, cell in pairs if isinstance(cell, str))
-    read = NumberReader(numeric, grid.separator)
+    read, table.separator = NumberReader(numeric, grid.separator), grid.separator
     for number, cells in body.items():
         table.add(kind, number, cells, read)
     _drop_totals(table, kind)

@@ -18,7 +18,13 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 NO_DESIGN = ResultKind("no design", ("no_solution.json", "least_violating.json", "report.html"))
-_TABLES = ("task_results.csv", "partition_results.csv", "node_results.csv", "windows.csv")
+_TABLES = (
+    "task_results.csv",
+    "partition_results.csv",
+    "node_results.csv",
+    "chain_results.csv",
+    "windows.csv",
+)
 DESIGN = ResultKind(
     "design", ("solution.json", "allocation.json", *_TABLES, *NO_DESIGN.patterns), outdates=(NO_DESIGN.name,)
 )
@@ -69,6 +75,7 @@ def _write_design(folder: Path, design: Design, solution: Solution | None) -> li
         "task_results": design.task_rows(),
         "partition_results": design.load_rows("tasks"),
         "node_results": design.load_rows("partitions"),
+        "chain_results": design.chain_rows(),
         "windows": design.window_rows(),
     }
     for name, rows in tables.items():

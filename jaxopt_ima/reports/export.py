@@ -89,7 +89,7 @@ def file_names(nodes: list[str], template: StrPath) -> dict[str, str]:
 
 
 def _context(design: Design, name: str, aperiodic: bool) -> dict[str, Any]:
-    system = design.system
+    system = design.sized
     nodes = {node.name: node for node in system.nodes}
     if name not in nodes:
         raise InputError(f"{name!r} is not among the nodes; {suggest(name, nodes)}")

@@ -14,12 +14,14 @@ def processes(design: Design, node: str, aperiodic: bool = False) -> list[Row]:
     """The node's rows of `task_results.csv`, each with its kind of `process` and the kernel's `objection`.
 
     A task with a period is a periodic process. Where the kernel would refuse that, it is an aperiodic one
-    that a timer releases, if it states `release: any` or `aperiodic` is set.
+    that a timer releases, if it states `release: any`, if `aperiodic` is set, or if its partition's
+    period was derived, which is done for a release at any time.
     """
     here = [pair for pair in zip(design.system.tasks, design.task_rows()) if pair[1]["node"] == node]
+    derived = {row.name for row in design.system.partitions if row.frame is None and row.period is None}
     for task, row in here:
         objection = next(_objections(design, task, row["partition"]), "") if task.period else ""
-        free = not task.at_window and (aperiodic or task.release == "any")
+        free = not task.at_window and (aperiodic or task.release == "any" or row["partition"] in derived)
         row["process"] = "periodic" if task.period and not (objection and free) else "aperiodic"
         if objection and not free and not task.at_window:
             objection += "; or run it as an aperiodic process, and say so with `release: any` or --aperiodic"

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from jaxopt_ima.spec.checker import plain
+from jaxopt_ima.spec.planning import clock
 from jaxopt_ima.spec.system import System
 
 
@@ -48,6 +50,22 @@ def assumptions(system: System) -> Iterator[str]:
             yield f"A switch between partitions takes no time on {lacking}: no `switch` is stated."
         if lacking := _without(system, "tick"):
             yield f"Windows may start at any time on {lacking}: no `tick` is stated."
+    if system.derives_frames:
+        yield "Derived budgets are the least that suffice, unless they were spread or given."
+        for node in {(node.tick, bool(node.switch)): node for node in nodes}.values():
+            tick, shortest = clock(system, node)
+            if not node.tick:
+                yield f"Where no `tick` is stated, derived times are multiples of {plain(tick)}."
+            if shortest > tick:
+                yield f"Where no `switch` is stated, derived periods are at least {plain(shortest)}."
+    if passed_up := system.passed_up:
+        yield f"No partition states {' or '.join(passed_up)}, so each takes its tasks' sum."
+    if system.chains:
+        yield (
+            "A chain's tasks sample their inputs as they start, and write as they finish. Its latency is the "
+            "sum of their periods and response times, and of the `messages` from each to the next that "
+            "cross nodes."
+        )
 
 
 def _without(system: System, field: str) -> str:

@@ -134,7 +134,11 @@ def _timed(level: Level, members: Sequence[Sequence[int]]) -> tuple[Fraction, tu
             finish[task] = end
         if level.periodic and tasks:
             factors.append(headroom(tasks, timing.supplies[partition]))
-    cost = 1 / max(min(factors, default=0), LEAST_HEADROOM) if level.periodic else total * level.cost_unit
+    cost = (
+        1 / max(min(factors, default=Fraction(0)), LEAST_HEADROOM)
+        if level.periodic
+        else total * level.cost_unit
+    )
     return cost, tuple(finish)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxopt_ima.spec.system import MAX_ROWS, System
+from jaxopt_ima.spec.unsized import planted_unsized
 from jaxsweep.errors import InputError
 
 Row = dict[str, Any]
@@ -26,6 +27,7 @@ def generate(
     slack: float = 0.25,
     periodic: bool = False,
     rules: bool = False,
+    unsized: bool = False,
 ) -> System:
     """A feasible system in which about `slack` of each partition's and node's time and memory is spare.
 
@@ -37,16 +39,25 @@ def generate(
         slack: The spare share, at least 0 and below 1.
         periodic: Gives the tasks harmonic periods.
         rules: Adds `together`, `allowed`, `replicas` and `cap`.
+        unsized: Periodic tasks with messages and chains, and no frame or period for partitions and nodes.
+            The tasks then use 1 − `slack` of the nodes' time, or less where that would not fit.
 
     >>> import jaxopt_ima as ima
     >>> len(ima.generate(0, tasks=12, partitions=4, nodes=2).tasks)
     12
     """
-    return System.model_validate(planted(seed, tasks, partitions, nodes, slack, periodic, rules)[0])
+    return System.model_validate(planted(seed, tasks, partitions, nodes, slack, periodic, rules, unsized)[0])
 
 
 def planted(
-    seed: int, tasks: int, partitions: int, nodes: int, slack: float, periodic: bool, rules: bool
+    seed: int,
+    tasks: int,
+    partitions: int,
+    nodes: int,
+    slack: float,
+    periodic: bool,
+    rules: bool,
+    unsized: bool = False,
 ) -> tuple[Row, dict[str, dict[str, str]]]:
     """The content of a system file, and the allocation that it was built around."""
     for name, count, least in (("tasks", tasks, 0), ("partitions", partitions, 1), ("nodes", nodes, 0)):
@@ -57,6 +68,13 @@ def planted(
     if not 0 <= slack < 1:
         raise InputError(f"slack is a share, at least 0 and below 1, such as 0.05; not {slack}")
     draw = random.Random(seed)
+    if unsized:
+        if not tasks or not nodes:
+            raise InputError("budgets are derived only in a system with tasks and nodes")
+        found, places = planted_unsized(draw, tasks, partitions, nodes, slack)
+        holders, hosts = ([int(name[1:]) - 1 for name in places[kind].values()] for kind in places)
+        _add_rules(draw, found, holders, hosts, rules, links=False)
+        return {field: value for field, value in found.items() if value}, places
     task_rows = [_item(draw, f"t{index + 1}", "wcet", 1) for index in range(tasks)]
     partition_rows = [_item(draw, f"p{index + 1}", "frame", 5) for index in range(partitions)]
     node_rows = [_item(draw, f"n{index + 1}", "frame", 25) for index in range(nodes)]
@@ -69,16 +87,25 @@ def planted(
 
     system: Row = {"version": 1, "tasks": task_rows, "partitions": partition_rows, "nodes": node_rows}
     system["units"] = {"time": "ms", "memory": "KiB"}
+    levels = _add_rules(draw, system, holders, hosts, rules, links=True)
+    allocation = {
+        level: {row["name"]: bin_rows[bin_]["name"] for row, bin_ in zip(rows, bins)}
+        for level, (rows, bins, bin_rows) in zip(("tasks", "partitions"), levels)
+    }
+    return {field: value for field, value in system.items() if value}, allocation
+
+
+def _add_rules(
+    draw: random.Random, system: Row, holders: list[int], hosts: list[int], rules: bool, links: bool
+) -> list[Any]:
+    """Add what the planted allocation keeps. Returns each level's items, their bins, and the bins' rows."""
+    task_rows, partition_rows, node_rows = (system[table] for table in ("tasks", "partitions", "nodes"))
     levels = [(task_rows, holders, partition_rows), (partition_rows[: len(hosts)], hosts, node_rows)]
     system["separate"] = [pair for rows, bins, _ in levels for pair in _pairs(draw, rows, bins, "separate")]
-    links = [
-        (a, b)
-        for a in range(len(hosts))
-        for b in range(a)
-        if draw.random() < LINKS_PER_PARTITION / partitions
-    ]
+    sparse = LINKS_PER_PARTITION / len(partition_rows)
+    linked = [(a, b) for a in range(len(hosts)) for b in range(a) if links and draw.random() < sparse]
     system["delays"] = [
-        {"from": f"p{b + 1}", "to": f"p{a + 1}", "delay": draw.randint(5, 180)} for a, b in links
+        {"from": f"p{b + 1}", "to": f"p{a + 1}", "delay": draw.randint(5, 180)} for a, b in linked
     ]
     if rules:
         system["together"] = [p for rows, bins, _ in levels for p in _pairs(draw, rows, bins, "together")]
@@ -89,11 +116,7 @@ def planted(
                 if draw.random() < RESTRICTED_SHARE:
                     kept = [i for i in range(len(bin_rows)) if i == own or draw.random() < OPEN_SHARE]
                     row["allowed"] = [bin_rows[index]["name"] for index in kept]
-    allocation = {
-        level: {row["name"]: bin_rows[bin_]["name"] for row, bin_ in zip(rows, bins)}
-        for level, (rows, bins, bin_rows) in zip(("tasks", "partitions"), levels)
-    }
-    return {field: value for field, value in system.items() if value}, allocation
+    return levels
 
 
 def _item(draw: random.Random, name: str, time: str, scale: int) -> Row:

@@ -20,7 +20,7 @@ def supplies_on(system: System, node: int, partitions: Iterable[int]) -> dict[in
     """What `check` builds for these `partitions` on `node`, all by index; None if they have no table."""
     host, rows = system.nodes[node], {index: system.partitions[index] for index in sorted(partitions)}
     budgets = tuple((row.name, reservation_on(host, row)) for row in rows.values())
-    frame = built_frame(Fraction(host.frame), Fraction(host.switch), budgets)
+    frame = built_frame(Fraction(host.frame or 0), Fraction(host.switch), budgets)
     return None if frame is None else {index: frame.supplies[row.name] for index, row in rows.items()}
 
 
@@ -68,7 +68,8 @@ def _options(system: System) -> Iterator[set[Option]]:
 
     def on(nodes: list[Node], partition: Partition) -> set[Option]:
         found = {(*reservation_on(node, partition), Fraction(node.switch)) for node in nodes}
-        alone = Fraction(partition.frame), Fraction(partition.period or partition.frame), Fraction(0)
+        frame = Fraction(partition.frame or 0)
+        alone = frame, Fraction(partition.period or frame), Fraction(0)
         return {option for option in found if option[0] <= option[1]} or found or {alone}
 
     by_name, anywhere = {node.name: node for node in system.nodes}, kinds(system.nodes)

@@ -21,7 +21,7 @@ from jaxopt_ima.spec.windows import in_ticks, reservation_on
 from jaxsweep.errors import InputError
 
 if TYPE_CHECKING:  # the kernels import this module, and must not need pydantic
-    from jaxopt_ima.spec.system import Node, Partition, System, Task
+    from jaxopt_ima.spec.system import Delay, Node, Partition, System, Task
 
 Group = tuple[int, ...]
 INVERSE_HEADROOM = "inverse_headroom"
@@ -87,7 +87,7 @@ class Level:
     kind: Literal["tasks", "partitions"]
     items: tuple[str, ...]
     bins: tuple[str, ...]
-    resources: tuple[Resource, ...]  # time, then memory
+    resources: tuple[Resource, ...]  # time, memory, then the file's further ones, which have no weight
     has_memory: bool  # where memory doesn't count, its demands and its weight are 0
     cost_unit: Fraction
     periodic: bool = False  # on the task level, whether any task has a period
@@ -167,6 +167,7 @@ def task_level(system: System, supplies: Sequence[Supply] | None = None) -> Leve
     tasks, partitions = system.tasks, system.partitions
     if not tasks:
         raise InputError("the system has no tasks, so it has no task level")
+    _require_sizes(system)
     supplies = assumed_supplies(system) if supplies is None else supplies
     periodic = any(task.period for task in tasks)
     frames = [supply.budget * supply.unit for supply in supplies]
@@ -197,6 +198,14 @@ def task_level(system: System, supplies: Sequence[Supply] | None = None) -> Leve
     return _barring(level, tied, lambda period: [supply.arrivals(period) is None for supply in rescaled])
 
 
+def _require_sizes(system: System) -> None:
+    if system.derived:
+        raise InputError(
+            "the system leaves frames or amounts to be derived, so its levels can't be taken one by one: "
+            "use `solve`, or state them"
+        )
+
+
 def _follows_equation_1(tasks: Sequence[Task], supplies: Sequence[Supply]) -> bool:
     """Whether each task finishes just after its own time and that of the tasks above it."""
     if any(
@@ -208,25 +217,27 @@ def _follows_equation_1(tasks: Sequence[Task], supplies: Sequence[Supply]) -> bo
 
 
 def partition_level(system: System, tasks: Sequence[int] | Mapping[str, str] | None = None) -> Level:
-    """Partitions into nodes. Given the allocation of the `tasks`, those that hold replicas are kept apart."""
+    """Partitions into nodes.
+
+    Given the allocation of the `tasks`, messages count as delays, and holders of replicas are kept apart.
+    """
     partitions, nodes = system.partitions, system.nodes
     if not nodes:
         raise InputError("the system has no nodes, so it has no partition level")
-    delays, unit = _delays(system)
+    _require_sizes(system)
+    names, index = [task.name for task in system.tasks], {row.name: at for at, row in enumerate(partitions)}
+    if isinstance(tasks, Mapping):
+        tasks = [index.get(tasks.get(name, ""), -1) for name in names]
+    holder = {} if tasks is None else dict(zip(names, map(int, tasks)))
+    delays, unit = _delays([*system.delays, *(system.messages if holder else ())], index | holder)
     level = _level("partitions", system, partitions, nodes, _node_time(partitions, nodes), unit)
-    clocks = [(Fraction(node.frame), Fraction(node.tick or 0)) for node in nodes]
+    clocks = [(Fraction(node.frame or 0), Fraction(node.tick or 0)) for node in nodes]
     level = _barring(
         dataclasses.replace(level, delays=delays),
         {index: Fraction(row.period) for index, row in enumerate(partitions) if row.period},
         lambda period: [bool(frame % period or (tick and period % tick)) for frame, tick in clocks],
     )
-    if tasks is None or not system.replicas:
-        return level
-    names = [task.name for task in system.tasks]
-    if isinstance(tasks, Mapping):
-        index = {name: position for position, name in enumerate(level.items)}
-        tasks = [index.get(tasks.get(name, ""), -1) for name in names]
-    holders = [{int(tasks[task]) for task in group} - {-1} for group in _groups(system.replicas, names)]
+    holders = [{holder[task] for task in group} - {-1} for group in system.replicas if holder]
     groups = sorted({tuple(sorted(group)) for group in holders if len(group) > 1})
     return _separating(level, "replicas", groups)
 
@@ -260,17 +271,20 @@ def kinds_of(system: System) -> list[str]:
 def _node_time(partitions: Sequence[Partition], nodes: Sequence[Node]) -> Resource:
     """What each partition takes of each node's major frame."""
     frames, kinds = (
-        [Fraction(node.frame) for node in nodes],
+        [Fraction(node.frame or 0) for node in nodes],
         {(node.frame, node.tick): node for node in nodes},
     )
     with_period = {bool(row.period) for row in partitions}
     if len(with_period) == 1 and len({tick for _, tick in kinds}) == 1:
-        shares = [[in_ticks(row.frame, nodes[0].tick) / Fraction(row.period or 1)] for row in partitions]
+        shares = [
+            [in_ticks(row.frame or Fraction(0), nodes[0].tick) / Fraction(row.period or 1)]
+            for row in partitions
+        ]
         return _resource("time", shares, frames, nodes, frames if with_period.pop() else None)
     columns = {}
     for kind, node in kinds.items():
         budgets = (reservation_on(node, row) for row in partitions)
-        columns[kind] = [frame * Fraction(node.frame) / period for frame, period in budgets]
+        columns[kind] = [frame * Fraction(node.frame or 0) / period for frame, period in budgets]
     return _resource("time", list(zip(*(columns[node.frame, node.tick] for node in nodes))), frames, nodes)
 
 
@@ -311,7 +325,11 @@ def _level(
     }
     allowed = tuple(rows[item.allowed] if item.allowed else anywhere for item in items)
     weight = Fraction(getattr(system.weights, kind) if has_memory else 1)
-    weighted = (time, weight), (_resource("memory", demand, sizes, bins), 1 - weight)
+    weighted = [(time, weight), (_resource("memory", demand, sizes, bins), 1 - weight)]
+    offered = set(system.resource_names(bins)) - {"memory"}
+    for name in filter(offered.__contains__, system.resource_names(items)):
+        needs, has = [[item.amount(name)] for item in items], [Fraction(row.amount(name)) for row in bins]
+        weighted.append((_resource(name, needs, has, bins), Fraction(0)))
     level = Level(
         kind=kind,
         items=names,
@@ -336,15 +354,17 @@ def _separating(level: Level, rule: str, groups: Sequence[Group]) -> Level:
     return dataclasses.replace(level, separate=(*level.separate, *groups), separate_rules=rules)
 
 
-def _delays(system: System) -> tuple[tuple[tuple[int, int, int], ...], Fraction]:
-    index = {partition.name: position for position, partition in enumerate(system.partitions)}
-    exact = {delay: Fraction(delay) for delay in {row.delay for row in system.delays}}
+def _delays(
+    rows: Sequence[Delay], index: Mapping[str, int]
+) -> tuple[tuple[tuple[int, int, int], ...], Fraction]:
+    """`index` gives the partition at each end: its own, or a task's; -1 for none."""
+    exact = {delay: Fraction(delay) for delay in {row.delay for row in rows}}
     unit = common_unit(exact.values())
     whole = dict(zip(exact, whole_units(exact.values(), unit)))
     totals: dict[tuple[int, int], int] = {}
-    for row in system.delays:
+    for row in rows:
         first, second = sorted((index[row.source], index[row.to]))
-        if first != second and row.delay:
+        if 0 <= first != second and row.delay:
             totals[first, second] = totals.get((first, second), 0) + whole[row.delay]
     return tuple((*pair, total) for pair, total in sorted(totals.items())), unit
 

@@ -16,6 +16,7 @@ from jaxopt_ima.spec.supply import Span
 
 BACKTRACKING_STEPS = 400  # enough to try all whole placings of about seven partitions
 BACKTRACKING_DEPTH = 64  # with more partitions than this, so few steps would change nothing
+REORDERINGS = 4  # periods that are each tried first, where the shortest first fails
 PIECES = 4  # an even share has about so many windows a period: more shorten the waits little
 SWITCHES_IN_A_PIECE = 10  # and none of them is made so short that it loses over a tenth to the switch
 
@@ -33,6 +34,13 @@ def place(needs: Sequence[Need], switch: int = 0, fixed: Sequence[Placed] = ()) 
     """Windows for each of `needs`, around those that are `fixed`; None only if those, or the load, forbid."""
     order = _order(needs)
     placed = _first_fit(needs, order, switch, fixed)
+    # Windows of the shortest period, side by side, may leave no room for a period that it doesn't divide.
+    awkward = sorted({period for _, period in needs if period % needs[order[0]][1]})[:REORDERINGS]
+    for period in awkward if len(placed) < len(needs) else ():
+        other = sorted(order, key=lambda index: needs[index][1] != period)
+        if len(retried := _first_fit(needs, other, switch, fixed)) == len(needs):
+            placed, order = retried, other
+            break
     if len(placed) < len(needs) or any(len(own.spans) > 1 for own in placed.values()):
         placed = _backtrack(needs, order, fixed) or placed
     cycle = math.lcm(*(period for _, period in needs), *(own.cycle for own in fixed))

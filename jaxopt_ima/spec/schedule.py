@@ -50,12 +50,22 @@ def windows_in(allocation: Mapping[str, Any], node: str) -> list[Window] | None:
     return sorted(windows, key=lambda window: window.start)
 
 
-def schedule(node: Node, partitions: Sequence[Partition], allocation: Mapping[str, Any]) -> Schedule:
-    """The schedule of the `partitions` that lie on `node`, with what the `allocation` says of it."""
-    length, switch = Fraction(node.frame), Fraction(node.switch)
+def schedule(
+    node: Node,
+    partitions: Sequence[Partition],
+    allocation: Mapping[str, Any],
+    planned: MajorFrame | None = None,
+) -> Schedule:
+    """The schedule of the `partitions` that lie on `node`, with what the `allocation` says of it.
+
+    If that gives no windows, they are those that are `planned`, or else built.
+    """
+    length, switch = Fraction(node.frame or 0), Fraction(node.switch)
     budgets = {row.name: reservation_on(node, row) for row in partitions}
     faults = list(_contradictions(node, partitions, budgets, allocation))
     frame, windows = None, windows_in(allocation, node.name)
+    listed = {window.partition for window in windows or ()}
+    used = {name: budget for name, budget in budgets.items() if budget.frame or name in listed}
     # These two are rules of the level, which reports them.
     fits = sum(budget.frame / budget.period for budget in budgets.values()) <= 1
     divides = not any(
@@ -64,10 +74,10 @@ def schedule(node: Node, partitions: Sequence[Partition], allocation: Mapping[st
     if windows is not None:
         faults += (broken := list(itertools.islice(_malformed(node, length, budgets, windows), MAX_FAULTS)))
         if divides and not broken:
-            frame = given_frame(length, switch, budgets, windows)
+            frame = given_frame(length, switch, used, windows)
             faults += _shortfalls(node, budgets, frame)
             frame = frame if all(lane.spans for lane in frame.lanes.values()) else None
-    elif fits and divides and (frame := built_frame(length, switch, tuple(budgets.items()))) is None:
+    elif fits and divides and (frame := planned or built_frame(length, switch, tuple(used.items()))) is None:
         text = f"the major frame of {node.name} would have more than the limit of {MAX_WINDOWS:,} windows"
         faults.append(_fault(node, tuple(budgets), f"{text}; shorten it, or lengthen the shortest period"))
     return Schedule(node, length, budgets, frame, tuple(faults))
@@ -84,7 +94,7 @@ def _contradictions(
     allocation: Mapping[str, Any],
 ) -> Iterator[Violation]:
     """The allocation may repeat what the system states, and not change it."""
-    stated = [(node.name, "frame", allocation.get("frames", {}).get(node.name), (node.frame,))]
+    stated: list[Any] = [(node.name, "frame", allocation.get("frames", {}).get(node.name), (node.frame,))]
     for row in partitions:
         given, budget = allocation.get("budgets", {}).get(row.name, {}), budgets[row.name]
         stated.append((row.name, "frame", given.get("frame"), (row.frame, budget.frame)))

@@ -2,9 +2,10 @@
 
 import bisect
 import collections
+import difflib
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -24,10 +25,24 @@ from pydantic import (
 
 from jaxsweep.errors import suggest
 
-MAX_ROWS = {"tasks": 20_000, "partitions": 1_000, "nodes": 256, "delays": 250_000}
+MAX_ROWS = {
+    "tasks": 20_000,
+    "partitions": 1_000,
+    "nodes": 256,
+    "delays": 250_000,
+    "messages": 250_000,
+    "chains": 5_000,
+}
+MAX_RESOURCES = 16
 MAX_PERIODS = 2_000  # different ones among the tasks: exact loads grow with their least common multiple
 MAX_DIGITS = 24  # before the decimal point, and twice as many after it
 DOUBTFUL_ODDS = 3  # pairs of tasks against deadline order for each one in it; a few exceptions are usual
+# A resource's name becomes that of a rule and of a column, so it can't be one of these.
+RESERVED = {
+    *("time", "memory", "frame", "period", "utilization", "task", "tasks", "partition", "partitions", "node"),
+    *("deadline", "chain", "windows", "budgets", "periods", "allowed", "unplaced", "moves"),
+    *("separate", "together", "replicas", "deadlines"),
+}
 GROUPS = ("separate", "together", "replicas")
 
 Place = tuple[str | int, ...]  # a table, then a row's index and a field
@@ -63,6 +78,22 @@ Names = Annotated[tuple[Name, ...], Field(min_length=1)]
 Group = Annotated[tuple[Name, ...], Field(min_length=2)]
 
 
+class _Amounts(dict[str, Decimal]):
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
+def _resources(amounts: dict[str, Decimal]) -> _Amounts:
+    for name in amounts.keys() & RESERVED:
+        raise ValueError(
+            f"{name!r} can't name a resource" + "; it is a field of its own" * (name == "memory")
+        )
+    return _Amounts(amounts)
+
+
+Amounts = Annotated[dict[Name, Amount], AfterValidator(_resources)]
+
+
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
@@ -74,10 +105,22 @@ def _within_period(value: Decimal | None, info: ValidationInfo) -> Decimal | Non
     return value
 
 
-class Task(Record):
+class _Holder(Record):
+    """A row with the fields `memory` and `resources`."""
+
+    def amount(self, resource: str) -> Decimal:
+        """What it needs or has of memory or of a further resource; 0 if it doesn't say."""
+        amounts = {"memory": vars(self)["memory"], **(vars(self)["resources"] or {})}
+        return amounts.get(resource) or Decimal(0)
+
+
+class Task(_Holder):
     name: Name
     wcet: Positive = Field(description="Worst-case execution time")
     memory: Amount | None = None
+    resources: Amounts | None = Field(
+        None, description="Further amounts that it needs, such as {power: 12, ports: 4}"
+    )
     period: Positive | None = Field(None, description="Time between arrivals; without one the task runs once")
     deadline: Positive | None = Field(None, description="From the arrival; by default the period")
     priority: Rank | None = Field(
@@ -104,24 +147,32 @@ class Task(Record):
         return self.deadline or self.period or Decimal(0)
 
 
-class Partition(Record):
+class Partition(_Holder):
     name: Name
-    period: Positive | None = Field(None, description="By default the frame of its node")
-    frame: Positive = Field(description="Processor time that the partition gets in each period")
+    period: Positive | None = Field(
+        None, description="Derived where `frame` is; else by default the frame of its node"
+    )
+    frame: Positive | None = Field(None, description="Processor time in each period; derived if absent")
     memory: Positive | None = None
-    cap: Cap = Field(Decimal(1), description="The share of its time and of its memory that may be used")
+    resources: Amounts | None = Field(
+        None, description="Further amounts that it holds, such as {power: 12, ports: 4}"
+    )
+    cap: Cap = Field(Decimal(1), description="The share of its time and other resources that may be used")
     allowed: Names | None = Field(None, description="The only nodes that may hold the partition")
 
     _frame = field_validator("frame")(_within_period)
 
 
-class Node(Record):
+class Node(_Holder):
     name: Name
     tick: Positive | None = Field(None, description="Windows start and last in whole ticks")
     switch: Amount = Field(Decimal(0), description="Time lost at the start of each window")
-    frame: Positive = Field(description="Length of the major frame")
+    frame: Positive | None = Field(None, description="Length of the major frame; derived if absent")
     memory: Positive | None = None
-    cap: Cap = Field(Decimal(1), description="The share of its time and of its memory that may be used")
+    resources: Amounts | None = Field(
+        None, description="Further amounts that it has, such as {power: 12, ports: 4}"
+    )
+    cap: Cap = Field(Decimal(1), description="The share of its time and other resources that may be used")
 
     @field_validator("frame")
     @classmethod
@@ -140,6 +191,18 @@ class Delay(Record):
     delay: Amount
 
 
+class Message(Delay):
+    """Counts once if the two tasks end on different nodes."""
+
+
+class Chain(Record):
+    """Periodic tasks, each of which reads what the one before has written."""
+
+    name: Name
+    tasks: Names
+    deadline: Positive = Field(description="From an input of the first task to an output of the last")
+
+
 class Weights(Record):
     """The processor's share of utilization on each level; the rest is memory's."""
 
@@ -154,7 +217,14 @@ class Units(Record):
     memory: Name | None = None
 
 
-_RECORDS: dict[str, type[Record]] = {"tasks": Task, "partitions": Partition, "nodes": Node, "delays": Delay}
+_RECORDS: dict[str, type[Record]] = {
+    "tasks": Task,
+    "partitions": Partition,
+    "nodes": Node,
+    "delays": Delay,
+    "messages": Message,
+    "chains": Chain,
+}
 _COLUMNS = {
     table: {field.alias or name: field.is_required() for name, field in record.model_fields.items()}
     for table, record in _RECORDS.items()
@@ -200,6 +270,8 @@ class System(Record):
     together: tuple[Group, ...] = Field((), description="All of a group share a partition, or a node")
     replicas: tuple[Group, ...] = Field((), description="Tasks that must end on different nodes")
     delays: tuple[Delay, ...] = Field((), max_length=MAX_ROWS["delays"])
+    messages: tuple[Message, ...] = Field((), max_length=MAX_ROWS["messages"])
+    chains: tuple[Chain, ...] = Field((), max_length=MAX_ROWS["chains"])
     priority_order: Literal["largest-first", "smallest-first"] | None = Field(
         None, description="Which priority is the most urgent; by default the largest, as in ARINC 653"
     )
@@ -212,6 +284,36 @@ class System(Record):
     def source(self) -> Source | None:
         """Where `load` read it."""
         return self._source
+
+    @property
+    def derived(self) -> bool:
+        """Whether some frame, or some partition's amount of a resource, follows from the allocation."""
+        return self.derives_frames or bool(self.passed_up)
+
+    @property
+    def derives_frames(self) -> bool:
+        """Whether a partition or a node leaves its frame out."""
+        return any(row.frame is None for row in self.partitions) or any(
+            row.frame is None for row in self.nodes
+        )
+
+    @property
+    def passed_up(self) -> tuple[str, ...]:
+        """The resources that tasks and nodes state and no partition does: each needs its tasks' sum.
+
+        Memory is among them only where a frame is derived, since in format 1 it doesn't count there.
+        """
+        tasks, partitions, nodes = (
+            self.resource_names(rows) for rows in (self.tasks, self.partitions, self.nodes)
+        )
+        sized = not self.derives_frames
+        return tuple(n for n in tasks if n in nodes and n not in partitions and not (sized and n == "memory"))
+
+    @staticmethod
+    def resource_names(rows: Sequence[Task | Partition | Node]) -> list[str]:
+        """The resources beside time that some of `rows` state, memory first."""
+        further = dict.fromkeys(name for row in rows for name in row.resources or ())
+        return ["memory"] * bool(rows and rows[0].memory is not None) + [*further]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, System) and vars(self) == vars(other)
@@ -246,6 +348,38 @@ def inconsistencies(data: Mapping[str, Any]) -> Iterator[Fault]:
         yield (), "a system needs tasks or nodes, with its partitions"
     yield from _missing_fields(tables)
     yield from _wrong_references(data, tables, kinds)
+    yield from _wrong_chains(tables)
+    yield from _lone_resources(tables)
+
+
+def _wrong_chains(tables: Mapping[str, dict[int, Any]]) -> Iterator[Fault]:
+    once = {as_name(row.get("name")) for row in tables["tasks"].values() if "period" not in row}
+    names: set[str] = set()
+    for index, row in tables["chains"].items():
+        if (name := as_name(row.get("name"))) in names - {""}:
+            yield ("chains", index, "name"), f"{name!r} is already a name among the chains"
+        names.add(name)
+        for task in sorted(once.intersection(map(as_name, _entries(row.get("tasks"), object).values()))):
+            yield ("chains", index, "tasks"), f"{task!r} has no period, and a chain's tasks need one"
+
+
+def _lone_resources(tables: Mapping[str, dict[int, Any]]) -> Iterator[Fault]:
+    """A resource counts between two tables. One that nearly has another table's name is misspelt."""
+    first: dict[str, dict[str, int]] = collections.defaultdict(dict)  # by resource and table, a row
+    for table in ("tasks", "partitions", "nodes"):
+        for index, row in tables[table].items():
+            for name in row["resources"] if isinstance(row.get("resources"), dict) else ():
+                first[as_name(name)].setdefault(table, index)
+    if len(first) > MAX_RESOURCES:
+        yield (), f"more than the limit of {MAX_RESOURCES} resources"
+        return
+    for name, rows in first.items():
+        others = {other.casefold(): other for other in first if first[other].keys() - rows.keys()}
+        if len(rows) == 1 and (near := difflib.get_close_matches(name.casefold(), others, 1, 0.8)):
+            yield (
+                (*rows.copy().popitem(), "resources"),
+                f"no other table has {name!r}; did you mean {others[near[0]]!r}?",
+            )
 
 
 def _missing_fields(tables: Mapping[str, dict[int, Any]]) -> Iterator[Fault]:
@@ -259,6 +393,10 @@ def _missing_fields(tables: Mapping[str, dict[int, Any]]) -> Iterator[Fault]:
         yield ("tasks",), f"more than the limit of {MAX_PERIODS:,} different periods"
     lacking = [index for index, row in tasks.items() if "deadline" not in row and "period" not in row]
     yield from ((("tasks", index, "deadline"), "missing") for index in lacking)
+    if not tasks or not tables["nodes"]:
+        lacking = [index for index, row in tables["partitions"].items() if "frame" not in row]
+        text = "missing; it is derived only in a system with tasks and nodes"
+        yield from ((("partitions", index, "frame"), text) for index in lacking)
     if not tables["nodes"] and any(map(_outlasts_window, tasks.values())):
         text = "missing; where no node is given, tasks with a period, jitter, blocking or offset need it"
         lacking = [index for index, row in tables["partitions"].items() if "period" not in row]
@@ -320,9 +458,13 @@ def _wrong_references(
         for index, row in tables[table].items():
             for name in _entries(row.get("allowed"), object).values():
                 yield from refer((table, index, "allowed"), name, holders)
-    for index, row in tables["delays"].items():
-        for end in ("from", "to"):
-            yield from refer(("delays", index, end), row.get(end), "partitions")
+    for table, ends in (("delays", "partitions"), ("messages", "tasks")):
+        for index, row in tables[table].items():
+            for end in ("from", "to"):
+                yield from refer((table, index, end), row.get(end), ends)
+    for index, row in tables["chains"].items():
+        for name in _entries(row.get("tasks"), object).values():
+            yield from refer(("chains", index, "tasks"), name, "tasks")
     for rule in GROUPS:
         wanted = ("tasks",) if rule == "replicas" else ("tasks", "partitions")
         for index, group in _entries(data.get(rule), list | tuple).items():
