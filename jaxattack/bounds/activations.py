@@ -113,8 +113,13 @@ class Elementwise(Activation):
     For any slope, the offsets that make lines of that slope enclose it are then exact.
     """
 
-    knots: Sequence[Array] = ()  # where it may bend or jump
+    bends: Sequence[Array] = ()  # where it may bend or jump
+    beside_jumps: Sequence[Array] = ()  # just before and after each that may be a jump
     tangency: Callable[[Array], Sequence[Array]] | None = None  # where its smooth parts have a given slope
+
+    @property
+    def knots(self) -> list[Array]:
+        return [*self.bends, *self.beside_jumps]
 
     def min_residual(
         self, centre: Array, bounds: Interval, weight: Array, slope: Array
@@ -210,12 +215,13 @@ class Maximum(Activation):
     def _padded(self, array: Array, padding: float) -> Array:
         return jnp.where(self.windows(jnp.ones_like(array)) > 0, self.windows(array), padding)
 
-    def _entries(self, array: Array) -> Array:
+    def entries(self, array: Array) -> Array:
+        """The windows' values, with `MASKED` for padding."""
         return jnp.maximum(self._padded(array, MASKED), MASKED)  # the model may pad with -inf itself
 
     def _ranges(self, centre: Array, bounds: Interval) -> Interval:
         """Each entry's interval, from the maximum at the centre."""
-        entries = self._entries(centre)
+        entries = self.entries(centre)
         gaps = entries - entries.max(0, keepdims=True)
         return gaps + self.windows(bounds[0]), gaps + self.windows(bounds[1])
 
@@ -248,7 +254,7 @@ class Maximum(Activation):
         return self.scatter(contending.astype(centre.dtype)) > 0
 
     def slope(self, centre: Array) -> Array:
-        return _first_largest(self._entries(centre)).astype(centre.dtype)
+        return _first_largest(self.entries(centre)).astype(centre.dtype)
 
     def error(self, centre: Array, bounds: Interval) -> Interval:
         (low, high), top = self._ranges(centre, bounds), self.slope(centre) > 0

@@ -13,6 +13,7 @@ from jaxattack.bounds.network import Network
 from jaxattack.bounds.nodes import Node, Values
 from jaxattack.bounds.plan import BoundPlan
 from jaxattack.bounds.regions import Interval, Region
+from jaxattack.bounds.rounding import squared_error
 
 Relaxations = dict[Node, Relaxation]
 FEW_NEURONS = 64  # up to here it is quicker to bound all than to pick some
@@ -51,8 +52,8 @@ def back_substitute(
     squares = []
 
     def step(node: Node, coefficients: Array) -> tuple[Sequence[Array], Array | float]:
-        if errors and node in errors:  # an infinite entry, such as padding, is harmless if it is not used
-            squares.append(jnp.sum(jnp.where(coefficients == 0, 0, coefficients * errors[node]) ** 2))
+        if errors and node in errors:
+            squares.append(squared_error(coefficients, errors[node]))
         if isinstance(node, Activation):
             pulled, offset = node.pull(coefficients, lines[node])
             return [pulled], offset

@@ -33,6 +33,22 @@ class Network:
 
     nodes: list[Node]
 
+    @classmethod
+    def ending_in(cls, start: Node, end: Node) -> "Network":
+        """The nodes on which `end` depends."""
+        nodes, pending = {start: None}, [end]
+        while pending:
+            if missing := [parent for parent in pending[-1].parents if parent not in nodes]:
+                pending += missing[::-1]
+            else:
+                nodes[pending.pop()] = None
+        network = cls(list(nodes))
+        for node in network.activations:
+            before = before_permutations(node.parents[0])
+            if isinstance(before, Activation):
+                node.stacked = before.feeds_stacked = True
+        return network
+
     @property
     def activations(self) -> list[Activation]:
         return [node for node in self.nodes if isinstance(node, Activation)]
@@ -79,25 +95,12 @@ def build(graph: Graph, output: Value) -> Network:
         if value in wanted:
             rules[value] = _rule(value, order, constants)
             wanted.update(rules[value][0])
-    made, nodes = {graph.argument: start}, {start: None}
+    made = {graph.argument: start}
     for value, (operands, make) in reversed(rules.items()):
         made[value] = make(*(made[operand] for operand in operands))
         if value.dtype == bool:
             raise UnsupportedOperation(value.made_by, "as a number")
-        _enlist(made[value], nodes)
-    network = Network(list(nodes))
-    for node in network.activations:
-        before = before_permutations(node.parents[0])
-        if isinstance(before, Activation):
-            node.stacked = before.feeds_stacked = True
-    return network
-
-
-def _enlist(node: Node, nodes: dict[Node, None]) -> None:
-    if node not in nodes:
-        for parent in node.parents:
-            _enlist(parent, nodes)
-        nodes[node] = None
+    return Network.ending_in(start, made[output])
 
 
 def _rule(value: Value, order: dict[Value, int], constants: dict[Value, Any]) -> Rule:

@@ -73,17 +73,18 @@ def piecewise_node(
             arrays[operation.outputs[0]] = operands[0] if skipped else operation(*operands)
         return arrays[operations[-1].outputs[0]].astype(float)
 
-    lines, knots = {source: [Line(1.0, 0.0)]}, list[Array]()
+    lines, knots = {source: [Line(1.0, 0.0)]}, list[list[Array]]()
     for operation in operations:
         operands = [
             lines[v] if v.varies else [Line(None, jnp.asarray(constants[v]).astype(source.dtype))]
             for v in operation.inputs
         ]
         lines[operation.outputs[0]] = _lines(operation, operands, knots)
-    return Elementwise((parent,), parent.shape, function, knots)
+    beside = [point for _, *others in knots for point in others]
+    return Elementwise((parent,), parent.shape, function, [points[0] for points in knots], beside)
 
 
-def _lines(operation: Operation, operands: list[list[Line]], knots: list[Array]) -> list[Line]:
+def _lines(operation: Operation, operands: list[list[Line]], knots: list[list[Array]]) -> list[Line]:
     """The lines of which the operation's result consists. Its new knots are added to `knots`."""
     name, first, last = operation.name, operands[0], operands[-1]
     zero, one = Line(None, 0.0), Line(None, 1.0)
@@ -123,7 +124,7 @@ def _flat(lines: list[Line]) -> bool:
     return all(line.slope is None for line in lines)
 
 
-def _crossing(first: Line, second: Line, jumps: bool) -> list[Array]:
+def _crossing(first: Line, second: Line, jumps: bool) -> list[list[Array]]:
     """Where two lines meet; for a jump, also just before and after, past any rounding."""
     slope, intercept = first.plus(second.times(-1))
     if slope is None:
@@ -131,6 +132,6 @@ def _crossing(first: Line, second: Line, jumps: bool) -> list[Array]:
     slope = jnp.where(slope == 0, 1, slope)
     point = -intercept / slope
     if not jumps:
-        return [point]
+        return [[point]]
     width = jnp.nan_to_num((JUMP_WIDTH * (abs(first.intercept) + abs(second.intercept)) + 1e-30) / abs(slope))
-    return [point - width, point, point + width]
+    return [[point, point - width, point + width]]

@@ -34,6 +34,13 @@ class Region(PyTree):
             return jnp.full(shape, -self.epsilon), jnp.full(shape, self.epsilon)
         return -jnp.minimum(self.down, self.epsilon), jnp.minimum(self.up, self.epsilon)
 
+    def project(self, change: Array) -> Array:
+        """A point of the region near `change`."""
+        change = jnp.clip(change, *self.interval(change.shape))
+        if self.norm is LINF:
+            return change
+        return change * jnp.minimum(1, self.epsilon / (self.norm.length(change) + 1e-30))
+
     def minimum(self, coefficients: Array, *, exact: bool = False) -> Array:
         """A lower bound of coefficients · δ. `exact` takes more steps, after which it is exact."""
         sizes = jnp.abs(coefficients).ravel()

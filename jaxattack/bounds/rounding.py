@@ -52,6 +52,11 @@ def entry_errors(network: Network, centre: Values, intervals: dict[Node, Interva
     return {node: lax.stop_gradient(error) for node, error in errors.items()}
 
 
+def squared_error(coefficients: Array, errors: Array) -> Array:
+    """One node's part in step 4. An infinite entry, such as padding, is harmless if it is not used."""
+    return jnp.sum(jnp.where(coefficients == 0, 0, coefficients * errors) ** 2)
+
+
 def allowance(network: Network, drops: Array, errors: Array) -> Array:
     """What a bound must give up, from how far it `drops` and the `errors` that reach it by step 4."""
     terms = sum(node.terms for node in network.nodes if isinstance(node, Linear))

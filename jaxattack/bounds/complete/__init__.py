@@ -1,0 +1,1 @@
+"""Complete verification: branch and bound on the neurons that bound propagation leaves unstable."""
