@@ -169,10 +169,8 @@ def _sparse_step(direction: Array, sparsity: Array) -> Array:
 
     def bisect(round_: Array, threshold: Array) -> Array:
         higher = threshold + largest * jnp.float32(0.5 ** (round_ + 1))
-        return jnp.where(
-            jnp.mean(sizes > higher) >= jnp.maximum(sparsity, 0.5 / sizes.size), higher, threshold
-        )
+        return jnp.where(jnp.sum(sizes > higher) >= count, higher, threshold)
 
-    largest = sizes.max()
+    largest, count = sizes.max(), jnp.maximum(jnp.floor(sparsity * sizes.size), 1)
     signs = jnp.where(sizes > lax.fori_loop(0, _BISECTIONS, bisect, 0 * largest), jnp.sign(direction), 0)
     return signs / jnp.maximum(L1.length(signs), 1)
