@@ -19,6 +19,7 @@ AXIS = "lanes"
 CPU_BYTES = 2**28  # a CPU gains nothing from larger batches, and shares its memory with everything else
 UNKNOWN_BYTES = 2**33  # taken for an accelerator that doesn't report its memory: the smallest in common use
 MEMORY_SHARE = 4  # a batch gets a quarter: a second is in flight, and the allocator fragments
+LAPACK = {"cholesky", "triangular_solve", "tridiagonal_solve", "lu", "qr", "geqrf", "svd", "eig", "eigh"}
 
 _overrides: list[dict[str, Any]] = []
 
@@ -147,6 +148,20 @@ def equations(jaxpr: Any) -> Iterator[Any]:
             for inner in parameter if isinstance(parameter, tuple) else [parameter]:
                 if hasattr(inner, "eqns"):
                     yield from equations(inner)
+
+
+def blocks_threads(jaxpr: Any) -> bool:
+    """Whether a traced function must not run on several streams of a CPU at once.
+
+    An FFT, a batch of LAPACK calls or a callback holds a thread of XLA's pool while it waits for others.
+    With one such call on each of its threads, none ever ends.
+    """
+    return any(
+        "callback" in (name := each.primitive.name)
+        or name == "fft"
+        or (name in LAPACK and math.prod(each.invars[0].aval.shape[:-2]) > 1)
+        for each in equations(jaxpr)
+    )
 
 
 def intermediate_sizes(jaxpr: Any) -> Iterator[int]:

@@ -14,7 +14,7 @@ from jaxattack.driver import lanes
 from jaxattack.driver.lanes import Task
 from jaxattack.driver.scoring import SIZE_RATIO, ModelScorer, Scorer, count_in, size_for
 from jaxattack.driver.stochastic import SEARCH_DRAWS
-from jaxsweep.devices import fitting_size, out_of_memory, working_bytes
+from jaxsweep.devices import blocks_threads, fitting_size, out_of_memory, working_bytes
 
 IDLE = -1
 REFILL_GROUPS = 8  # lanes are refilled an eighth of the pool at a time
@@ -62,16 +62,20 @@ class Pool:
         if isinstance(scorer, ModelScorer) and self.population <= scorer.batch_size * (
             1 if scorer.chosen or scorer.plan.accelerator else OVERSIZE
         ):
-            activations, _, _, layouts = scorer.footprint
+            activations, layouts = scorer.footprint.activations, scorer.footprint.layouts
             light = scorer.batch_size * activations <= LOOPED_FLOATS
             looped = scorer.plan.accelerator or (light and layouts <= ({CHANNELS_LAST} if scores else set()))
             self.call = lanes.Call(looped, scorer.plan.search_precision, scorer.devices)
 
     def streams_for(self, count: int) -> int:
         """Among how many copies of this pool, each on a thread, to share `count` rows."""
-        if self.call and isinstance(self.scorer, ModelScorer):
-            return min(self.scorer.streams_for(count * self.population), count)
-        return 1
+        if not (self.call and isinstance(self.scorer, ModelScorer)):
+            return 1
+        streams = min(self.scorer.streams_for(count * self.population), count)
+        blocked = streams > 1 and blocks_threads(
+            self._traced(self._sizes(math.ceil(count / streams))[0]).jaxpr
+        )
+        return 1 if blocked else streams
 
     def run(self, waiting: np.ndarray, count: int) -> Iterator[list[Finished]]:
         """After each call of the device, yields what has ended. The pool is sized for `count` rows."""
@@ -112,18 +116,18 @@ class Pool:
         size = size_for(count, sizes)
         # A gradient keeps the activations, and adds as many.
         if scorer.plan.accelerator and not scorer.chosen and 2 * size * each > scorer.safe_size:
-            size = fitting_size(self._lowered, size, scorer.devices)
+            size = fitting_size(lambda size: self._traced(size).lower(), size, scorer.devices)
         # Lanes are begun and collected in groups of one size, which two neighbouring pool sizes share.
         self.group = math.ceil(min(sizes[0], SIZE_RATIO * size) / REFILL_GROUPS)
         worthwhile = max(LEAST_SHRUNK_FLOATS // scorer.footprint.activations, batch // 16 if each > 1 else 0)
         return [size, *(smaller for smaller in sizes if smaller < size and smaller * each >= worthwhile)]
 
-    def _lowered(self, size: int) -> Any:
+    def _traced(self, size: int) -> Any:
         tasks = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype), self.tasks
         )
         fresh = lanes.begin.eval_shape(self.key, self.model, tasks)
-        return lanes.advance.lower(
+        return lanes.advance.trace(
             *fresh, np.zeros(size, bool), self.model, np.zeros(3, np.float32), self.call
         )
 

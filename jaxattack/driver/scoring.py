@@ -26,6 +26,7 @@ from jaxattack.core.model import (
 from jaxattack.driver import stochastic
 from jaxsweep.devices import (
     Devices,
+    blocks_threads,
     device_plan,
     equations,
     fitting_size,
@@ -199,6 +200,7 @@ class Footprint(NamedTuple):
     widest: int  # the largest array among those
     weights: int
     layouts: frozenset[tuple[int, ...]]  # of its convolutions' inputs, as `lhs_spec`
+    blocks_threads: bool
 
 
 class ModelScorer(Scorer):
@@ -215,7 +217,7 @@ class ModelScorer(Scorer):
     ) -> None:
         self.model, self.devices, self.plan = replicate(model, devices), devices, device_plan(devices)
         self.shape, self.footprint = shape, _footprint(self.model, shape)
-        activations, widest, weights, _ = self.footprint
+        activations, widest, weights, *_ = self.footprint
         count = len(devices or [None])
         amortizing = AMORTIZATION * weights // activations
         # The most that are sure to fit, since not all activations are alive at once.
@@ -232,7 +234,8 @@ class ModelScorer(Scorer):
 
     def streams_for(self, count: int) -> int:
         """Among how many threads to share this many images, so that each has a batch worth a call."""
-        return int(np.clip(count // self._least_in_stream, 1, self.plan.streams))
+        most = 1 if self.footprint.blocks_threads else self.plan.streams
+        return int(np.clip(count // self._least_in_stream, 1, most))
 
     @property
     def sizes(self) -> list[int]:
@@ -335,7 +338,7 @@ def _footprint(model: Model, shape: tuple[int, ...]) -> Footprint:
     weights = sum(getattr(each, "size", 0) for each in (*one.in_avals, *one.consts)) - pixels
     convolutions = (each for each in equations(one) if each.primitive.name == "conv_general_dilated")
     layouts = frozenset(tuple(each.params["dimension_numbers"].lhs_spec) for each in convolutions)
-    return Footprint(max(sum(double) - sum(single), pixels), widest, weights, layouts)
+    return Footprint(max(sum(double) - sum(single), pixels), widest, weights, layouts, blocks_threads(two))
 
 
 def _power_below(number: int) -> int:

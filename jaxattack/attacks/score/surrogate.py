@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxattack.attacks.score.patches import unit
 from jaxattack.attacks.score.sampling import ranks
+from jaxsweep.devices import device_plan
 
 NEIGHBOURS = 32  # patches in a fit, whose cost is cubic in them
 RIDGE = 0.003  # the noise's variance, which keeps the fit stable when patches nearly repeat
@@ -46,12 +47,15 @@ def gain_gradient(archive: Patches, parent: Patches, bandwidth: float) -> Array:
     scored = near.gains > -jnp.inf
     values = scored * ((scored.sum() - 1) / 2 - ranks(-near.gains))
     kernel = (scored[:, None] & scored[None]) * jnp.exp(_log_kernel(near, near, bandwidth))
-    factor = jax.lax.linalg.cholesky(
-        kernel + RIDGE * jnp.eye(NEIGHBOURS, dtype=jnp.float32), symmetrize_input=False
-    )
-    weights = jax.scipy.linalg.cho_solve((factor, True), values.astype(jnp.float32))
+    # On a CPU, a batch of LAPACK calls would keep the driver to one stream: see `blocks_threads`.
+    solve = _solve if device_plan().accelerator else jax.custom_batching.sequential_vmap(_solve)
+    weights = solve(kernel + RIDGE * jnp.eye(NEIGHBOURS, dtype=jnp.float32), values.astype(jnp.float32))
     gradient = (jnp.exp(closeness) * weights)[None] @ near.contents
     return unit(gradient - parent.contents * (gradient * parent.contents).sum())
+
+
+def _solve(matrix: Array, values: Array) -> Array:
+    return jax.scipy.linalg.cho_solve((jax.lax.linalg.cholesky(matrix, symmetrize_input=False), True), values)
 
 
 def similarity(first: Patches, second: Patches, bandwidth: float) -> Array:
