@@ -27,7 +27,7 @@ def transit(system: System, allocation: Mapping[str, Any]) -> dict[str, Fraction
 def sampling_wait(task: Task, supply: Supply | None) -> Fraction:
     """The longest time between two arrivals: the period, unless it follows windows that open unevenly."""
     period = Fraction(task.period or 0)
-    if not supply or not task.at_window or period % (supply.period * supply.unit):
+    if not supply or not period or not task.at_window or period % (supply.period * supply.unit):
         return period
     times, repeat = supply.arrivals(int(period / supply.unit)) or ((), 0)
     return (

@@ -234,7 +234,7 @@ def partition_level(system: System, tasks: Sequence[int] | Mapping[str, str] | N
     clocks = [(Fraction(node.frame or 0), Fraction(node.tick or 0)) for node in nodes]
     level = _barring(
         dataclasses.replace(level, delays=delays),
-        {index: Fraction(row.period) for index, row in enumerate(partitions) if row.period},
+        {index: Fraction(row.period) for index, row in enumerate(partitions) if row.period and row.frame},
         lambda period: [bool(frame % period or (tick and period % tick)) for frame, tick in clocks],
     )
     holders = [{holder[task] for task in group} - {-1} for group in system.replicas if holder]

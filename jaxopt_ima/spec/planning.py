@@ -262,7 +262,9 @@ class Planner:
         )
         length = total * self.unit or length or tick
         found = {name: Reservation(q * self.unit, p * self.unit) for name, (q, p) in zip(requests, needs)}
-        budgets = {name: found.get(name, Reservation(Fraction(0), length)) for name in stated}
+        budgets = {
+            name: found.get(name, Reservation(Fraction(0), stated[name][1] or length)) for name in stated
+        }
         return self.replanned(node, NodePlan(length, budgets, None, kept), budgets)
 
     def _certified(

@@ -69,7 +69,7 @@ def schedule(
     # These two are rules of the level, which reports them.
     fits = sum(budget.frame / budget.period for budget in budgets.values()) <= 1
     divides = not any(
-        length % period or period % Fraction(node.tick or period) for _, period in budgets.values()
+        length % period or period % Fraction(node.tick or period) for _, period in used.values()
     )
     if windows is not None:
         faults += (broken := list(itertools.islice(_malformed(node, length, budgets, windows), MAX_FAULTS)))

@@ -133,28 +133,19 @@ class _Search:
             time for own in tasks for task in (*own[:3], *own[-1:]) for time in (task.period, task.deadline)
         }
         found = candidate_periods(times, self.tick, self.shortest, int(longest)) | self.stated
-        wholes = {
-            self.length,
-            *self.stated,
-            *(math.gcd(*(t.period for t in own if t.offset is not None)) for own in tasks),
-        }
-        parts = (
-            whole // part
-            for whole in wholes
-            if whole
-            for part in range(1, 257)
-            if whole % (part * self.tick) == 0
-        )
-        found |= {period for period in parts if period >= self.shortest or period in wholes} | {
-            common * bool(self.stated),
-            self.length,
-        }
+        # The divisors of all that a period must divide.
+        phased = (math.gcd(*(task.period for task in own if task.offset is not None)) for own in tasks)
+        wholes = {self.length, *self.stated, *phased} - {0}
+        pairs = itertools.product(wholes, range(1, ROUND_BELOW))
+        parts = {whole // part for whole, part in pairs if whole % (part * self.tick) == 0}
+        found |= {period for period in parts if period >= self.shortest or period in wholes}
+        found |= {common} if self.stated else set()
         found = {
             period
-            for period in found - {0}
+            for period in found
             if self.length % period == 0 and self.length // period <= MAX_WINDOWS
             if period in self.stated or all(period % own == 0 or own % period == 0 for own in self.stated)
-        }
+        } or {self.length or common}
         numbers = [*found, *(max(task[:6]) for own in tasks for task in own)]
         heavy = any(own.workload.rate > 1 for own in open_)
         return np.array(sorted(found), object if heavy or max(numbers, default=0) > 2**44 else np.int64)

@@ -58,6 +58,12 @@ def test_derived_budgets_grow_as_far_as_a_chain_needs():
         )
 
 
+def test_a_chains_partition_may_also_hold_a_task_that_runs_once():
+    tables = pipeline(140)
+    tables["tasks"].append({"name": "start", "wcet": 1, "deadline": 90})
+    assert ima.check(ima.System(**tables), PLACES | {"tasks": PLACES["tasks"] | {"start": "p"}})
+
+
 def test_resources_count_as_memory_does_and_pass_through_partitions_that_state_none(tmp_path):
     tables = pipeline(stated={"frame": 6, "period": 20, "resources": {"ports": 2}})
     for task in tables["tasks"]:

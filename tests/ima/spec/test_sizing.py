@@ -168,6 +168,16 @@ def test_tasks_that_run_once_get_their_sum_once_in_a_frame():
     assert ima.check(system, {"partitions": {"p": "n", "q": "n"}}).frames == {"n": 60}
 
 
+def test_the_period_of_a_partition_that_takes_no_time_binds_nothing():
+    system, allocation = on_one_node(
+        [[{"wcet": 2, "period": 20}], []], {"tick": 1, "frame": 20}, {1: {"period": 7}}
+    )
+    assert ima.check(system, ima.check(system, allocation).saved()).budgets["p1"] == (0, 7)
+    assert ima.check(system, ima.check(system, allocation).saved())
+    allocation["tasks"]["t0_0"] = "p1"
+    assert [fault.rule for fault in ima.check(system, allocation).violations] == ["periods"]
+
+
 def test_what_no_budget_can_serve_or_no_node_hold_breaks_a_rule():
     late = ima.check(*on_one_node([[{"wcet": 5, "period": 10, "deadline": 4}]], {"tick": 1}))
     full = ima.check(*on_one_node([[{"wcet": 6, "period": 10}]] * 2, {"tick": 1}))
