@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark accelerator-check
 
 demo: $(READY)
 	$(BIN)/python -m scripts.demo
@@ -18,6 +18,10 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python -m scripts.benchmark
+
+# Installs nothing. It runs the PYTHON that you name, else that of .venv, else python3.
+accelerator-check:
+	$(if $(filter file,$(origin PYTHON)),$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)),$(PYTHON)) -m scripts.accelerator_check
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -17,6 +17,7 @@ from jaxopt_ima.algorithms.base import Front
 from jaxopt_ima.algorithms.truncation import covers, extent, squared_length, truncate
 from jaxopt_ima.problems.arrays import first_true, order_by, over_pairs, product, take
 from jaxopt_ima.problems.base import Objectives, Problem, Scores
+from jaxsweep.devices import device_plan
 
 _BATCHES_TO_FILL = 4  # a batch is this part of the archive: few rounds, and few more pairs to compare
 _COVERED, _COVERING = -2, -1
@@ -46,12 +47,16 @@ def empty_archive(size: int, variables: int, dtype: DTypeLike = jnp.int32, objec
 
 
 def offer(archive: Archive, candidates: Array, scores: Scores) -> Archive:
-    """Admit the best of `candidates` (D, P) with two objectives, one at a time; linear in P."""
+    """Admit the best of `candidates` (D, P) with two objectives; about linear in P.
+
+    Few candidates are new, so a CPU admits them one at a time. An accelerator, which would wait for each turn
+    of that loop, merges them all at once unless some point must be dropped. The result is the same.
+    """
     size, violation = archive.members.shape[1], scores.violation
     least, (first, second) = _still_held(archive, violation)
-    new_first, new_second = scores.objectives
+    (new_first, new_second), at_once = scores.objectives, device_plan().accelerator
     # Of the members whose first objective is no higher than a candidate's, the last has the least second.
-    no_higher = jnp.searchsorted(first, new_first, side="right")
+    no_higher = jnp.searchsorted(first, new_first, "right", method="sort" if at_once else "scan")
     covered = take(jnp.append(jnp.float32(jnp.inf), second), no_higher) <= new_second
     index = jnp.arange(len(violation))
 
@@ -67,6 +72,8 @@ def offer(archive: Archive, candidates: Array, scores: Scores) -> Archive:
     spare = Points(jnp.float32(jnp.inf), jnp.float32(jnp.inf), jnp.int32(0))
     points = jax.tree.map(jnp.append, Points(first, second, jnp.arange(size)), spare)
     waiting = (violation == least) & jnp.isfinite(least) & ~covered
+    if at_once:
+        points, waiting = _merged(points, scores.objectives, waiting)
     points, _ = jax.lax.while_loop(lambda carry: carry[1].any(), admit_one, (points, waiting))
     members = _gathered(archive.members, candidates, points.source[:size])
     return Archive(members, (points.first[:size], points.second[:size]), least, archive.spacing)
@@ -186,6 +193,23 @@ def _undominated(pool: Objectives, size: int) -> Array:
     return jnp.isfinite(pool[0]) & ~jnp.append(beaten(new, old), beaten(slice(None), new))
 
 
+def _merged(points: Points, new: Objectives, waiting: Array) -> tuple[Points, Array]:
+    """The points with the `waiting` ones merged in, and none left; or both unchanged, if room is short."""
+    size = len(points.first) - 1
+    offered = Points(
+        *(jnp.where(waiting, values, jnp.inf) for values in new), size + jnp.arange(len(waiting))
+    )  # type: ignore[call-arg]
+    first, second, source = map(jnp.append, points, offered)
+    first, second, source = jax.lax.sort(
+        (first, second, -source), num_keys=3
+    )  # of equal candidates, the last
+    kept = second < jnp.append(jnp.float32(jnp.inf), jax.lax.cummin(second)[:-1])
+    fits = jnp.isfinite(points.first).sum() + (kept & (-source >= size)).sum() <= size
+    index = jnp.where(jnp.arange(size + 1) < kept.sum(), first_true(kept, size + 1), len(kept))
+    merged = _moved(Points(first, second, -source), index)
+    return jax.tree.map(lambda new, old: jnp.where(fits, new, old), merged, points), waiting & ~fits
+
+
 def _insert(points: Points, new: Points) -> Points:
     """Put in a point that none dominates. Those that it dominates lie in one run, which closes up."""
     index = jnp.arange(len(points.second))
@@ -197,6 +221,6 @@ def _insert(points: Points, new: Points) -> Points:
 
 def _moved(points: Points, index: Array) -> Points:
     """points[index], with empty slots for indices past the end."""
-    inside = index < len(index)
+    inside = index < len(points.first)
     first, second, source = (take(values, jnp.where(inside, index, 0)) for values in points)
     return Points(jnp.where(inside, first, jnp.inf), jnp.where(inside, second, jnp.inf), source)

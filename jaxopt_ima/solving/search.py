@@ -19,6 +19,7 @@ from jaxopt_ima.solving.budget import Budget
 from jaxopt_ima.solving.construction import CONSTRUCTED_ABOVE
 from jaxopt_ima.solving.exact.parts import Places
 from jaxopt_ima.spec.level import Level
+from jaxsweep.devices import device_plan
 from jaxsweep.errors import InputError
 from jaxsweep.registry import require_parameters
 from jaxsweep.ui.terminal import progress_bar
@@ -28,6 +29,11 @@ _MIGRATION_SECONDS = 0.05  # nominal ones between two migrations
 _ISLANDS = 2  # on any machine, so that the number of cores doesn't change a result
 _LARGE_LEVEL_SECONDS = 2.5
 _CHECKED_ITEMS = 100_000  # in all the points of a front: a second or two of exact analysis
+# An accelerator runs one island. A move takes it about as long for any number of lanes, so it gets many lanes
+# and fewer generations. These sizes are estimates: no accelerator has been measured.
+_ACCELERATOR_CELLS, _MOST_LANES = 2**19, 4096  # lanes × (items + bins); and lanes
+_ACCELERATOR_GENERATION = 0.01  # seconds: 128 moves of some 20 kernels
+_LANE_BYTES = 48  # for each item and bin: three tables of int32, and their copies
 _FEW_PAIRS = 31
 _UNLIMITED = 2**31 - 1
 
@@ -56,7 +62,7 @@ def search(
     its schedule ends with the time. Compiling doesn't count against the budget.
     """
     began, most = time.monotonic(), int(algorithm.generations)
-    kind = _Islands if isinstance(algorithm, Memetic) else _SingleRun
+    kind = _Islands if isinstance(algorithm, Memetic) and not device_plan().accelerator else _SingleRun
     key = np.uint32(key) if isinstance(key, int) else key
     run = kind(key, from_level(level), algorithm.replace(generations=most))
     state = run.advance(run.start(np.array(starts, np.int32) if starts else None), most, 0)
@@ -94,6 +100,10 @@ def _memetic_sizes(level: Level, effort: float) -> dict[str, int]:
     lanes = 1 << (min(max(2048 // (items + bins), 4), 64).bit_length() - 1)
     seconds = _LARGE_LEVEL_SECONDS if items > CONSTRUCTED_ABOVE else min(max(items**0.5 / 2, 1), 10)
     generations = seconds / seconds_a_generation(lanes, items, bins)
+    if (plan := device_plan()).accelerator:
+        most = min(_ACCELERATOR_CELLS // (items + bins), plan.memory // (_LANE_BYTES * items * bins))
+        lanes = max(lanes, 1 << (min(max(most, 1), _MOST_LANES) // _ISLANDS or 1).bit_length() - 1)
+        generations = seconds / _ACCELERATOR_GENERATION
     generations /= (
         1 + 2 * bool(level.timing and level.timing.supplies) + bool(level.timing and level.together) / 2
     )  # these moves cost more
@@ -113,7 +123,7 @@ class _SingleRun:
         return _start(self.key, None, self.problem, self.algorithm, rows), None
 
     def chunk(self, seconds_a_step: float) -> int:
-        return max(int(_CHUNK_SECONDS / max(seconds_a_step, 1e-5)), 1)
+        return max(int(_CHUNK_SECONDS / max(seconds_a_step, 1e-5)), device_plan().steps_per_call)
 
     def advance(self, state: Any, generations: int, steps: int) -> Any:
         algorithm = self.algorithm.replace(generations=generations)

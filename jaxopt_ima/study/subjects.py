@@ -18,7 +18,7 @@ from jaxopt_ima.problems.base import Problem
 from jaxopt_ima.problems.evaluation import checked, evaluate
 from jaxopt_ima.problems.suites import benchmark
 from jaxopt_ima.solving.reference import levels_within_design
-from jaxopt_ima.spec import checker
+from jaxopt_ima.spec.bulk_checker import BulkChecker
 from jaxopt_ima.spec.level import LEVELS, Level, kinds_of
 from jaxopt_ima.spec.system import System
 from jaxopt_ima.study.indicators import REFERENCE, igd, scaled_hypervolume
@@ -63,15 +63,13 @@ class LevelSubject(Subject):
             from_level(level),
         )
 
+    @functools.cached_property
+    def _checker(self) -> BulkChecker:
+        return BulkChecker(self.level)
+
     def checked(self, variables: np.ndarray) -> np.ndarray:
         """In exact arithmetic."""
-
-        @functools.cache
-        def judged(allocation: tuple[int, ...]) -> tuple[float, float]:
-            evaluation = checker.evaluate(self.level, allocation)
-            return evaluation.objectives if evaluation.feasible else (np.nan, np.nan)
-
-        return np.reshape([judged(tuple(row)) for row in variables.tolist()], (-1, 2))
+        return self._checker.objectives(variables)
 
     def columns(self, objectives: np.ndarray) -> Table:
         level, least = self.level, np.fmin.reduce(objectives, axis=1)

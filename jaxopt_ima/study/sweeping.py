@@ -13,7 +13,7 @@ from jaxopt_ima.algorithms.base import Algorithm, Front, history, optimize, snap
 from jaxopt_ima.problems.base import Problem
 from jaxopt_ima.spec.system import System
 from jaxopt_ima.study.subjects import Subject, Subjects, subjects_of
-from jaxsweep.devices import Devices, intermediate_sizes, replicate, spread, working_bytes
+from jaxsweep.devices import Devices, device_plan, even_size, fitting_size, out_of_memory, replicate, spread
 from jaxsweep.files import StrPath
 from jaxsweep.runs import runner
 from jaxsweep.runs.folder import Sweep
@@ -22,7 +22,6 @@ from jaxsweep.runs.job import RUNS, Block, Job, Tables, common_arguments
 
 # Evaluations in one device's share of a chunk: a few seconds' work, which is all that a kill can cost.
 CPU_EVALUATIONS, ACCELERATOR_EVALUATIONS = 2**21, 2**28
-LIVE_BYTES = 32  # for each element of a run's largest array
 
 
 def sweep(
@@ -83,18 +82,32 @@ def _block(key: Array, subject: Subject, group: list[Variant], seeds: int, snaps
         if len({variant.values[name] for variant in group}) > 1
     }
 
+    def arguments(runs: np.ndarray) -> tuple[Any, ...]:
+        cell, seed = np.divmod(runs, seeds)
+        values = {name: column[cell] for name, column in varied.items()}
+        return key, seed, values, problem, algorithm, snapshots, devices
+
     def chunk_size() -> int:
-        largest = max(intermediate_sizes(optimize.trace(key, problem, algorithm).jaxpr))
         evaluations = algorithm.population_size * max(variant.method.generations for variant in group)
-        each = (CPU_EVALUATIONS if jax.default_backend() == "cpu" else ACCELERATOR_EVALUATIONS) // evaluations
-        return max(min(each, working_bytes(devices[:1]) // (LIVE_BYTES * largest)), 1) * len(devices)
+        most = (
+            ACCELERATOR_EVALUATIONS if device_plan(devices).accelerator else CPU_EVALUATIONS
+        ) // evaluations
+        size = even_size(len(group) * seeds, max(most, 1) * len(devices))
+        return fitting_size(lambda size: _runs.lower(*arguments(np.arange(size))), size, devices)
+
+    def computed(runs: np.ndarray) -> Any:
+        """One call and one transfer; or two of half the size, if the device's memory is short."""
+        try:
+            return jax.device_get(_runs(*arguments(runs)))
+        except jax.errors.JaxRuntimeError as error:
+            if not out_of_memory(error) or len(runs) == 1:
+                raise
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *map(computed, np.array_split(runs, 2)))
 
     def start(first: int, last: int, size: int) -> Callable[[], Tables]:
-        cell, seed = np.divmod(np.resize(np.arange(first, last), size), seeds)
-        values = {name: column[cell] for name, column in varied.items()}
-        found = jax.device_get(_runs(key, seed, values, problem, algorithm, snapshots, devices))
-        front, seen = jax.tree.map(lambda leaf: leaf[: last - first], found)
-        return lambda: _tables(subject, seed[: last - first], front, seen)
+        runs = np.arange(first, last)
+        front, seen = jax.tree.map(lambda leaf: leaf[: len(runs)], computed(np.resize(runs, size)))
+        return lambda: _tables(subject, runs % seeds, front, seen)
 
     cells = [{**subject.labels, "algorithm": variant.name, **variant.values} for variant in group]
     return Block(cells, len(group) * seeds, len(group) * seeds, chunk_size, start)

@@ -80,6 +80,7 @@ def _beside_evox(name: str) -> Iterator[Row]:
 def _evox(name: str, compiled: bool) -> Callable[..., np.ndarray]:
     import evox
     import torch
+    from evox.problems.numerical import DTLZ2
 
     class ZDT1(evox.core.Problem):
         def evaluate(self, x: Any) -> Any:
@@ -88,7 +89,7 @@ def _evox(name: str, compiled: bool) -> Callable[..., np.ndarray]:
 
     ours = ima.benchmark(name)
     size, count = ours.num_variables, ours.num_objectives
-    problem = ZDT1() if name == "zdt1" else evox.problems.numerical.DTLZ2(size, count)
+    problem = ZDT1() if name == "zdt1" else DTLZ2(size, count)
     method = evox.algorithms.NSGA2(100, count, torch.zeros(size), torch.ones(size))
     workflow = evox.workflows.StdWorkflow(method, problem)
     step = evox.compile(workflow.step) if compiled else workflow.step

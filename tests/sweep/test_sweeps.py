@@ -8,7 +8,9 @@ import pytest
 
 import jaxattack as ja
 import jaxopt_ima as ima
+from jaxopt_ima.study import sweeping
 from jaxsweep import InputError
+from jaxsweep.devices import planned
 
 KEY = jax.random.key(3)
 SMALL = ima.MSQMODE(population_size=12, generations=10, archive_size=8)
@@ -42,6 +44,30 @@ def test_twenty_values_compile_once_and_give_what_optimize_gives(compiled):
         front = jax.device_get(front)
         assert sorted(found["allocations"].tolist()) == sorted(front.allocations[front.valid].tolist())
         np.testing.assert_allclose(found["objectives"], sorted(front.objectives[front.valid].tolist()), 1e-6)
+
+
+def test_the_plan_the_chunks_and_a_lack_of_memory_change_no_row(monkeypatch):
+    def rows(**options):
+        sweep = ima.sweep(KEY, ima.example(), SMALL, seeds=14, levels=["partitions"], **options)
+        return sweep.rows | {
+            "seconds": 0,
+            "fronts": [each["allocations"].tolist() for each in sweep.each("fronts")],
+        }
+
+    expected, kernel, sizes = rows(chunk_size=7), sweeping._runs.__wrapped__, []
+    fresh = jax.jit(lambda *given: kernel(*given), static_argnums=(5, 6))
+
+    def short_of_memory(key, seeds, *others):
+        sizes.append(len(seeds))
+        if len(seeds) > 7:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
+        return fresh(key, seeds, *others)
+
+    monkeypatch.setattr(sweeping, "_runs", short_of_memory)
+    monkeypatch.setattr(sweeping, "optimize", ima.optimize.__wrapped__)  # traced anew, under the plan
+    with planned(accelerator=True):
+        np.testing.assert_equal(rows(chunk_size=14), expected)
+    assert sizes == [14, 7, 7]
 
 
 def test_an_attack_sweep_gives_what_attack_gives(compiled):

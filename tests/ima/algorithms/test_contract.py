@@ -3,19 +3,21 @@
 import dataclasses
 import functools
 import itertools
+import types
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxopt_ima as ima
 from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.problems.allocation import from_level
+from jaxopt_ima.solving import search
+from jaxopt_ima.solving.budget import Budget
 from jaxopt_ima.spec.checker import evaluate
 from jaxopt_ima.spec.level import task_level
 from jaxopt_ima.study.indicators import non_dominated
-from jaxsweep.devices import intermediate_sizes
+from jaxsweep.devices import intermediate_sizes, planned
 from jaxsweep.errors import InputError
 
 POPULATION, GENERATIONS, ARCHIVE, RUNS = 18, 80, 8, 3
@@ -134,10 +136,31 @@ def test_keys_matter(algorithm, keys):
 
 
 def test_it_lowers_for_accelerators_without_callbacks(algorithm, keys):
-    arguments = keys, from_level(small_level()), algorithm, jnp.full(RUNS, 5)
-    text = batch.trace(*arguments).lower(lowering_platforms=("cuda", "tpu")).as_text()
+    arguments = keys, from_level(small_level()), algorithm
+    with planned(accelerator=True):  # a new function, since a cached trace would keep the CPU's plan
+        run = jax.jit(jax.vmap(lambda *given: ima.optimize.__wrapped__(*given), (0, None, None)))
+        text = run.trace(*arguments).lower(lowering_platforms=("cuda", "tpu")).as_text()
     assert "stablehlo.while" in text
     assert "callback" not in text
+
+
+def test_under_the_accelerators_plan_the_host_hears_once_in_32_generations(algorithm, keys, monkeypatch):
+    """A compiled call has no callbacks, so the calls bound the transfers. Here each takes a whole second."""
+    calls, problem = [], from_level(small_level())
+
+    def compiled_call(state, problem, algorithm, steps):
+        calls.append(steps)
+        for _ in range(steps):
+            state = step(state, problem, algorithm)
+        return state, algorithm.front(state, problem)
+
+    monkeypatch.setattr(search, "_start", lambda *_: algorithm.init(keys[0], problem))
+    monkeypatch.setattr(search, "_continue", compiled_call)
+    monkeypatch.setattr(search, "time", types.SimpleNamespace(monotonic=lambda: len(calls)))
+    with planned(accelerator=True):
+        found = search.search(keys[0], small_level(), algorithm.replace(generations=96), Budget(), False)
+    assert [steps for steps in calls if steps] == [32, 32, 32]
+    assert all(evaluate(small_level(), row).feasible for row in found)
 
 
 def test_memory_is_linear_in_the_population(algorithm, keys):

@@ -23,6 +23,7 @@ from jaxopt_ima.problems.draws import Draws
 from jaxopt_ima.problems.real_coding import RealCoding
 from jaxopt_ima.spec.checker import evaluate
 from jaxopt_ima.spec.level import task_level
+from jaxsweep.devices import planned
 
 SEED = np.array([1, 2], np.uint32)
 offer = jax.jit(offer)
@@ -70,6 +71,27 @@ def test_a_full_archive_drops_by_nearest_neighbours_in_scaled_objectives():
     # Scaled, the second and third are nearest, and the third has the nearer other neighbour.
     points = [[0, 1000], [4, 600], [5, 550], [8, 540], [10, 0]]
     assert held(offered(empty_archive(4, 2), points, [0] * 5)) == [*points[:2], *points[3:]]
+
+
+@pytest.mark.parametrize("size", [5, 40])
+def test_the_accelerators_merge_admits_what_the_loop_does(size):
+    draw, archive = np.random.default_rng(0), empty_archive(size, 1)
+    loop, merge = (jax.jit(lambda *given: offer.__wrapped__(*given)) for _ in range(2))
+    for turn in range(12):
+        first = draw.integers(0, 30, 25).astype(np.float32)
+        second = 40 - turn // 2 - first + draw.integers(0, 6, 25).astype(np.float32)
+        given = (
+            archive,
+            np.arange(25)[None] + 25 * turn,
+            Scores((first, second), np.float32([first % 4 == 0])),
+        )
+        archive = loop(*given)
+        with planned(accelerator=True):
+            merged = merge(*given)
+        np.testing.assert_array_equal(merged.objectives, archive.objectives)
+        filled = np.isfinite(archive.objectives[0])
+        np.testing.assert_array_equal(merged.members[0, filled], archive.members[0, filled])
+    assert "sort[" in str(merge.trace(*given).jaxpr) and "sort[" not in str(loop.trace(*given).jaxpr)
 
 
 def candidates(seed, count=60):
