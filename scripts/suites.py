@@ -1,4 +1,4 @@
-"""Print the manual's tables of IGD on the MW and LIR-CMOP suites: our five beside pymoo, and MSQ-MODE's
+"""Print the manual's tables of IGD on the MW and LIR-CMOP suites: the baselines, pymoo, and MSQ-MODE's
 parts.
 
     python -m scripts.suites ours|pymoo|parts [--runs N] [--cache FOLDER]
@@ -7,6 +7,7 @@ Every run has a population of 100 and 60,000 evaluations. pymoo's take minutes, 
 """
 
 import argparse
+import collections
 import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -23,7 +24,7 @@ from jaxopt_ima.study.comparison import PAPER, PARTS, SIGNIFICANCE
 from jaxopt_ima.study.indicators import non_dominated
 
 MW, LIRCMOP = ([f"{suite}{number}" for number in range(1, 15)] for suite in ("mw", "lircmop"))
-GENERATIONS = 600
+GENERATIONS, MOST_CONSTRAINTS = 600, 4
 many = jax.jit(jax.vmap(ima.optimize, (0, None, None)))
 
 
@@ -49,18 +50,23 @@ def pymoo_igd(found: Any, name: str) -> float:
 
 
 @functools.cache
-def problems_of(names: tuple[str, ...]) -> dict[str, ima.FunctionProblem]:
-    """Problems of one shape share a function, which `params` switches, and so one compilation."""
-    given, merged = {name: ima.benchmark(name) for name in names}, {}
-    for shape in {(own.num_variables, own.num_objectives, own.num_constraints) for own in given.values()}:
-        group = [
-            name
-            for name, own in given.items()
-            if (own.num_variables, own.num_objectives, own.num_constraints) == shape
-        ]
-        branches = [
-            lambda x, own=given[name]: tuple(map(jnp.asarray, own.evaluate(None, x))) for name in group
-        ]
+def problems_of(names: tuple[str, ...], padded: bool) -> dict[str, ima.FunctionProblem]:
+    """Problems of one shape share a function, which `params` switches, and so one compilation.
+
+    `padded` adds constraints that are always met. Only MSQ-MODE's stages can tell.
+    """
+    given, groups, merged = {name: ima.benchmark(name) for name in names}, collections.defaultdict(list), {}
+    for name, own in given.items():
+        groups[
+            own.num_variables, own.num_objectives, MOST_CONSTRAINTS if padded else own.num_constraints
+        ].append(name)
+
+    def branch(name: str, count: int, x: Any) -> Any:
+        objectives, constraints = map(jnp.asarray, given[name].evaluate(None, x))
+        return objectives, jnp.pad(constraints, (0, count - len(constraints)))
+
+    for (*_, count), group in groups.items():
+        branches = [functools.partial(branch, name, count) for name in group]
 
         def evaluate(index: Any, x: Any, branches: Any = branches) -> Any:
             return jax.lax.switch(index, branches, x)
@@ -70,7 +76,7 @@ def problems_of(names: tuple[str, ...]) -> dict[str, ima.FunctionProblem]:
 
 
 def igds(names: Sequence[str], name: str, algorithm: ima.Algorithm, runs: int) -> np.ndarray:
-    problem = problems_of(tuple(names))[name]
+    problem = problems_of(tuple(names), not isinstance(algorithm, ima.MSQMODE))[name]
     keys = jax.random.split(jax.random.key(0), runs)
     fronts = many(keys, problem.replace(front=None), algorithm.replace(generations=GENERATIONS))
     return ima.igd(fronts.objectives, problem.front, fronts.valid)
@@ -87,7 +93,7 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, default=Path("out/pymoo"))
     options = parser.parse_args()
     if options.table == "ours":
-        methods = ALGORITHMS.build_all(PAPER, {}) | {"nsga2, no resets": ima.NSGA2(reset_rate=0.0)}
+        methods = ALGORITHMS.build_all(PAPER[1:], {}) | {"nsga2, no resets": ima.NSGA2(reset_rate=0.0)}
         show(["Median IGD × 1000", *methods])
         for name in MW:
             show([name, *(np.median(igds(MW, name, each, options.runs)) for each in methods.values())])

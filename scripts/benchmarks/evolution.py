@@ -37,6 +37,11 @@ def case_large_tasks() -> Iterator[Row]:
     yield from _side_by_side("large", "tasks", 10, ["msq-mode", "nsga2"], {"pygmo NSGA-II": pygmo_nsga2})
 
 
+def case_categorical() -> Iterator[Row]:
+    for name, runs in (("paper", 30), ("large", 10)):
+        yield from _side_by_side(name, "tasks", runs, ["msq-mode"], {}, coding="categorical")
+
+
 def case_growth() -> Iterator[Row]:
     """Each step is ten times the runs or the population of an earlier row."""
     problem = ima.task_problem(ima.example())
@@ -63,7 +68,7 @@ def case_compare_command() -> Iterator[Row]:
 
 
 def _side_by_side(
-    name: str, kind: str, runs: int, ours: list[str], peers: dict[str, Callable[..., Any]]
+    name: str, kind: str, runs: int, ours: list[str], peers: dict[str, Callable[..., Any]], **parameters: Any
 ) -> Iterator[Row]:
     """Population 100 and 150 generations for all."""
     level = LEVELS[kind].build(ima.load(SHARED / "ima" / f"{name}.json"))
@@ -71,7 +76,9 @@ def _side_by_side(
     work = f"{name} {kind}, {runs} runs of 15,000 evaluations"
     keys, problem = jax.random.split(jax.random.key(0), runs), from_level(level)
     for algorithm in ours:
-        first, warm, fronts = timed(functools.partial(many, keys, problem, ALGORITHMS.build(algorithm, {})))
+        first, warm, fronts = timed(
+            functools.partial(many, keys, problem, ALGORITHMS.build(algorithm, parameters))
+        )
         yield Row(work, algorithm, first, warm, _quality(gap(fronts.objectives, fronts.valid, reference)))
     for peer, run in peers.items():
         loading = timed(functools.partial(run, level, 0, generations=2), repeats=0)[0]

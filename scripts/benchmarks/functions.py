@@ -14,13 +14,13 @@ from jaxopt_ima.study.indicators import non_dominated
 from scripts.benchmarks.harness import Row, timed
 from scripts.suites import GENERATIONS, many, pymoo_run
 
-RUNS, PEER_RUNS = 30, 3  # a peer runs one at a time, so its time is scaled up
+RUNS, PEER_RUNS = 30, 2  # a peer runs one at a time, so its time is scaled up
 EVOX_GENERATIONS = 250
 
 
 def case_mw_beside_pymoo() -> Iterator[Row]:
-    """One problem for each of the suite's three distance functions, and both numbers of objectives."""
-    for name in ("mw2", "mw3", "mw4"):
+    """The suite's dearest function, with its cosines, and one with three objectives."""
+    for name in ("mw2", "mw4"):
         work = f"{name.upper()}, {RUNS} runs of 60,000 evaluations"
         yield from (_ours(work, name, algorithm, GENERATIONS) for algorithm in ("msq-mode", "nsga2"))
 
@@ -32,11 +32,11 @@ def case_mw_beside_pymoo() -> Iterator[Row]:
 
 
 def case_zdt_beside_evox() -> Iterator[Row]:
-    yield from _beside_evox("zdt1")
+    yield from _beside_evox("zdt1", (False, True))
 
 
 def case_dtlz_beside_evox() -> Iterator[Row]:
-    yield from _beside_evox("dtlz2")
+    yield from _beside_evox("dtlz2", (False,))
 
 
 def case_vast_population() -> Iterator[Row]:
@@ -70,10 +70,10 @@ def _quality(distances: Any) -> str:
     return f"median IGD {np.median(distances):.4f}"
 
 
-def _beside_evox(name: str) -> Iterator[Row]:
+def _beside_evox(name: str, compilations: tuple[bool, ...]) -> Iterator[Row]:
     work = f"{name.upper()}, {RUNS} runs of 25,000 evaluations"
     yield _ours(work, name, "nsga2", EVOX_GENERATIONS)
-    for compiled in (False, True):
+    for compiled in compilations:
         yield _peer(work, name, "EvoX NSGA-II" + ", compiled" * compiled, _evox(name, compiled))
 
 

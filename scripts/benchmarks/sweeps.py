@@ -10,6 +10,11 @@ import numpy as np
 
 import jaxattack as ja
 import jaxopt_ima as ima
+from jaxopt_ima.algorithms import ALGORITHMS
+from jaxopt_ima.study.subjects import subjects_of
+from jaxopt_ima.study.sweeping import job_of
+from jaxsweep.runs.folder import Chunk, write_chunk
+from jaxsweep.runs.grid import variants
 from scripts import SHARED
 from scripts.benchmarks.harness import Row, command, timed
 
@@ -41,6 +46,25 @@ def case_scheduling_sweep() -> Iterator[Row]:
         f"{np.mean(found):.1%} feasible",
         True,
     )
+
+
+def case_scheduling_host_share() -> Iterator[Row]:
+    """The host's work on a chunk (check, score, write) beside the wait for its kernels."""
+    systems = {
+        "large": ima.load(SHARED / "ima/large.json"),
+        "60 periodic tasks": ima.generate(0, periodic=True),
+    }
+    grid, runs = variants(ima.MSQMODE(coding="categorical"), None, ALGORITHMS), 64
+    for name, system in systems.items():
+        (block,) = job_of(KEY, subjects_of({name: system}, ["tasks"]), grid, runs, 0).blocks
+        first, kernels, finish = timed(lambda block=block: block.start(0, runs, runs), 1)
+        with tempfile.TemporaryDirectory() as folder:
+            chunk = Chunk(0, 0, runs, 0, Path(folder) / "chunk.npz")
+            host = timed(lambda chunk=chunk, finish=finish: write_chunk(chunk, finish()))[1]
+        share = (
+            f"{finish()['runs']['points'].sum():,} points; the host's work is {host / kernels:.2%} of that"
+        )
+        yield Row(f"A chunk of {runs} categorical MSQ-MODE runs, {name}", "kernels", first, kernels, share)
 
 
 def case_attack_sweep() -> Iterator[Row]:
