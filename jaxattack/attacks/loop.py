@@ -1,5 +1,6 @@
 """The steps of one image's attack, which `attack_one` loops over and the driver runs from the host."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import chex
@@ -14,11 +15,14 @@ from jaxattack.attacks.base import (
     GradientAttack,
     ScoreAttack,
 )
+from jaxattack.attacks.score.patches import PatchPopulation, cut, paste
 from jaxattack.attacks.score.sampling import RESERVED
+from jaxattack.core.incremental import IncrementalPass
 from jaxattack.core.model import Model
 
 CONFIRMED = -CROSSING / 2
 """The margin under which a re-check accepts an example: half the crossing is left to rounding."""
+INCREMENTAL_SHARE = 0.8  # of the multiplications; if more are left, cutting windows out eats up the gain
 
 
 class ScoreState(NamedTuple):
@@ -28,11 +32,23 @@ class ScoreState(NamedTuple):
     best: Array  # the candidate with the least margin so far
     margin: Array
     queries: Array  # candidates scored; the clean pass and the re-check come on top
+    clean_maps: list[Array] | None  # for an `IncrementalPass`
 
 
-def begin(key: Array, model: Model, goal: Goal, method: Attack) -> Any:
+def incremental_pass(model: Model | None, goal: Goal, method: Attack) -> IncrementalPass | None:
+    """The way to score only what this attack changes, if there is one and it pays."""
+    if model is None or not isinstance(method, PatchPopulation) or type(method).ask != PatchPopulation.ask:
+        return None
+    found = IncrementalPass(model.logits, goal.image.shape, method.block(goal)[:2])
+    return found if found.share <= INCREMENTAL_SHARE else None
+
+
+def begin(key: Array, model: Any, goal: Goal, method: Attack) -> Any:
+    """The first state. `model` is None where the host has the candidates scored."""
     if isinstance(method, ScoreAttack):
-        return ScoreState(method.init(key, goal), goal.image, goal.clean_margin, jnp.int32(0))
+        incremental = incremental_pass(model, goal, method)
+        maps = incremental.clean_maps(goal.image) if incremental else None
+        return ScoreState(method.init(key, goal), goal.image, goal.clean_margin, jnp.int32(0), maps)
     assert isinstance(method, GradientAttack)
     return method.init(key, model, goal)
 
@@ -60,18 +76,22 @@ def propose(search: ScoreState, goal: Goal, method: ScoreAttack) -> tuple[ScoreS
 
 
 def absorb(
-    search: ScoreState, candidates: Array, margins: Array, goal: Goal, method: ScoreAttack
+    search: ScoreState, candidate: Callable[[Array], Array], margins: Array, goal: Goal, method: ScoreAttack
 ) -> ScoreState:
-    """Take in a generation's margins. Those past the budget are ignored, and NaN counts as no progress."""
+    """Take in a generation's margins. Those past the budget are ignored, and NaN counts as no progress.
+
+    `candidate(i)` gives the image with `margins[i]`.
+    """
     paid = jnp.arange(len(margins)) < _queries_left(search, method)
     usable = paid & jnp.isfinite(margins)
     least = jnp.argmin(jnp.where(usable, margins, jnp.inf))
     better = usable[least] & (margins[least] < search.margin)
     return ScoreState(
         method.tell(search.state, jnp.where(usable, margins, goal.clean_margin), goal),
-        jnp.where(better, candidates[least], search.best),
+        jnp.where(better, candidate(least), search.best),
         jnp.where(better, margins[least], search.margin),
         search.queries + paid.sum(dtype=jnp.int32),
+        search.clean_maps,
     )
 
 
@@ -81,8 +101,18 @@ def _queries_left(search: ScoreState, method: ScoreAttack) -> Array:
 
 def advance(state: Any, model: Model, goal: Goal, method: Attack) -> Any:
     """One step on a JAX model."""
+    if isinstance(method, PatchPopulation) and (incremental := incremental_pass(model, goal, method)):
+        corners, patches, inner = method.ask_patches(state.state, goal)
+        block = method.block(goal)
+        patches = goal.replace(image=cut(goal.image, corners, block)).snap(patches)
+        logits = incremental(state.clean_maps, corners, patches.reshape(-1, *block))
+
+        def candidate(at: Array) -> Array:
+            return paste(goal.image, corners[at, None], block, patches[at, None])[0]
+
+        return absorb(state._replace(state=inner), candidate, goal.margin(logits), goal, method)
     if isinstance(method, ScoreAttack):
         state, candidates, _ = propose(state, goal, method)
-        return absorb(state, candidates, goal.margin(model.logits(candidates)), goal, method)
+        return absorb(state, candidates.__getitem__, goal.margin(model.logits(candidates)), goal, method)
     assert isinstance(method, GradientAttack)
     return method.step(state, model, goal)

@@ -1,5 +1,6 @@
 """The compiled operations on a set of lanes, each of which attacks one image."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -29,9 +30,24 @@ class Lanes(NamedTuple):
     tasks: Task
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    """What a generation of one lane of a score attack takes."""
+
+    population: int
+    lane_bytes: int
+    share: float  # of the plain forward passes' work
+
+
 @jax.jit
-def first_generation(key: Array, task: Task) -> Any:
-    return loop.propose(loop.begin(key, None, *task[:2]), *task[:2])  # type: ignore[arg-type]
+def generation_of(key: Array, model: Model | None, task: Task) -> Generation:
+    """Only for `eval_shape`, which then traces it once for each model and attack."""
+    goal, method, _ = task
+    incremental = loop.incremental_pass(model, goal, method)
+    state, candidates, _ = loop.propose(loop.begin(key, model, goal, method), goal, method)
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((state, candidates)))
+    return Generation(len(candidates), size, incremental.share if incremental else 1.0)
 
 
 @jax.jit
@@ -126,7 +142,7 @@ def absorb(states: Any, tasks: Task, candidates: Array, logits: Array, devices: 
     """Take in the logits (lanes, population, classes). Returns the states, and which lanes have ended."""
 
     def lane(state: Any, task: Task, candidates: Array, logits: Array) -> Any:
-        state = loop.absorb(state, candidates, task.goal.margin(logits), task.goal, task.method)
+        state = loop.absorb(state, candidates.__getitem__, task.goal.margin(logits), task.goal, task.method)
         return state, loop.finished(state, task.method)
 
     candidates = candidates.reshape(*logits.shape[:2], *candidates.shape[1:])

@@ -50,22 +50,24 @@ class Pool:
 
     def __init__(self, key: Array, scorer: Scorer, model: Any, tasks: Task, queries: np.ndarray) -> None:
         self.key, self.scorer, self.model, self.tasks, self.queries = key, scorer, model, tasks, queries
-        self.population, self.most_lanes = 1, sys.maxsize
+        self.population, self.most_lanes, self.share = 1, sys.maxsize, 1.0
         if scores := isinstance(tasks.method, ScoreAttack):
-            state, candidates, _ = lanes.first_generation.eval_shape(key, take(tasks, 0))
-            lane_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((state, candidates)))
-            self.population, self.most_lanes = (
-                candidates.shape[0],
-                working_bytes(scorer.devices) // lane_bytes,
-            )
+            traceable = model if isinstance(scorer, ModelScorer) else None
+            generation = lanes.generation_of.eval_shape(key, traceable, take(tasks, 0))
+            self.population, self.share = generation.population, generation.share
+            self.most_lanes = working_bytes(scorer.devices) // generation.lane_bytes
         self.call: lanes.Call | None = None  # None if the host has the candidates scored
-        if isinstance(scorer, ModelScorer) and self.population <= scorer.batch_size * (
-            1 if scorer.chosen or scorer.plan.accelerator else OVERSIZE
-        ):
+        if isinstance(scorer, ModelScorer) and self._fits_a_call(scorer):
             activations, layouts = scorer.footprint.activations, scorer.footprint.layouts
             light = scorer.batch_size * activations <= LOOPED_FLOATS
             looped = scorer.plan.accelerator or (light and layouts <= ({CHANNELS_LAST} if scores else set()))
             self.call = lanes.Call(looped, scorer.plan.search_precision, scorer.devices)
+
+    def _fits_a_call(self, scorer: ModelScorer) -> bool:
+        """Whether one lane's generation may be scored at once."""
+        if scorer.chosen or scorer.plan.accelerator:
+            return self.population <= scorer.batch_size
+        return self.share < 1 or self.population <= OVERSIZE * scorer.batch_size
 
     def streams_for(self, count: int) -> int:
         """Among how many copies of this pool, each on a thread, to share `count` rows."""
@@ -110,8 +112,10 @@ class Pool:
             self.group = math.ceil(size / REFILL_GROUPS)
             return [size]
         each, least = self.population * (SEARCH_DRAWS if scorer.random else 1), len(scorer.devices or [None])
+        # A window costs a share of an image, so more of them make a batch.
+        cost = each if scorer.chosen else max(round(each * self.share), 1)
         sizes = sorted(
-            {max(min(size // each, self.most_lanes), least) for size in scorer.sizes}, reverse=True
+            {max(min(size // cost, self.most_lanes), least) for size in scorer.sizes}, reverse=True
         )
         size = size_for(count, sizes)
         # A gradient keeps the activations, and adds as many.

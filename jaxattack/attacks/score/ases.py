@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxattack.attacks.base import Goal
-from jaxattack.attacks.score.patches import PatchAttack, cut, paste, project
+from jaxattack.attacks.score.patches import PatchPopulation, cut, project
 from jaxattack.attacks.score.sampling import ranks, to_choice, to_normal, uniforms
 from jaxsweep.pytree import static, traced
 
@@ -51,7 +51,7 @@ class ASESState(NamedTuple):
     noise: Array  # (λ, d): the standard normal draws behind them
 
 
-class ASES(PatchAttack):
+class ASES(PatchPopulation):
     """The paper's attack: each candidate changes one cell of an m × m grid, by at most `epsilon` in L2.
 
     `patch`, `window` and `memory` fix shapes, so each new value compiles again; the rest can be swept
@@ -95,7 +95,7 @@ class ASES(PatchAttack):
         cells, changes = jnp.zeros(population, jnp.int32), jnp.zeros((population, size), jnp.float32)
         return ASESState(key, jnp.int32(0), bandit, strategy, cells, changes, changes)
 
-    def ask(self, state: ASESState, goal: Goal) -> tuple[Array, ASESState]:
+    def ask_patches(self, state: ASESState, goal: Goal) -> tuple[Array, Array, ASESState]:
         population, size = state.changes.shape
         key, draws = uniforms(state.key, population, 1 + size + self.memory)
         cells = to_choice(draws[:, 0], self.cell_probabilities(state))
@@ -109,8 +109,8 @@ class ASES(PatchAttack):
 
         clean = cut(goal.image, corners, self.block(goal))
         changes = project(changes, clean, self.epsilon)
-        candidates = paste(goal.image, corners, self.block(goal), clean + changes)
-        return candidates, state._replace(key=key, cells=cells, changes=changes, noise=noise[:, :size])
+        state = state._replace(key=key, cells=cells, changes=changes, noise=noise[:, :size])
+        return corners, clean + changes, state
 
     def tell(self, state: ASESState, margins: Array, goal: Goal) -> ASESState:
         return state._replace(

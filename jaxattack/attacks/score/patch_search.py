@@ -22,7 +22,7 @@ from jax.typing import ArrayLike
 
 from jaxattack.attacks.base import Goal
 from jaxattack.attacks.score import probing
-from jaxattack.attacks.score.patches import PatchAttack, cut, paste, stretch, unit
+from jaxattack.attacks.score.patches import PatchPopulation, cut, stretch, unit
 from jaxattack.attacks.score.sampling import RESERVED, to_index, to_normal, uniforms
 from jaxattack.attacks.score.surrogate import Patches, blank, gain_gradient, similarity
 from jaxsweep.pytree import traced
@@ -80,7 +80,7 @@ class Draws(NamedTuple):
     noise: Array
 
 
-class PatchSearch(PatchAttack):
+class PatchSearch(PatchPopulation):
     """Our attack under AS-ES's limits: one square of side `patch`, anywhere, within `epsilon` in L2.
 
     Args:
@@ -110,7 +110,7 @@ class PatchSearch(PatchAttack):
             bands=jnp.zeros(POPULATION, jnp.int32),
         )
 
-    def ask(self, state: PatchSearchState, goal: Goal) -> tuple[Array, PatchSearchState]:
+    def ask_patches(self, state: PatchSearchState, goal: Goal) -> tuple[Array, Array, PatchSearchState]:
         key, draws = self._draw(state, goal)
         spent = state.num_queries
         first, left = spent == 0, self.queries - RESERVED - spent
@@ -128,12 +128,13 @@ class PatchSearch(PatchAttack):
         corners = jnp.where(is_probe, draws.corners, corners)
         clean = cut(goal.image, corners, self.block(goal))
         changes = stretch(jnp.where(is_probe, probes, mutants), clean, self.epsilon)
-        return paste(goal.image, corners, self.block(goal), clean + changes), state._replace(
+        state = state._replace(
             key=key,
             population=state.population._replace(corners=corners, contents=unit(changes)),
             is_probe=is_probe[:, 0],
             bands=jnp.where(textured[:, 0], draws.bands, -1),
         )
+        return corners, clean + changes, state
 
     def tell(self, state: PatchSearchState, margins: Array, goal: Goal) -> PatchSearchState:
         scored, bandwidth = state.population._replace(gains=goal.clean_margin - margins), self.side(goal) / 2

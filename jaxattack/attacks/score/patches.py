@@ -1,5 +1,8 @@
 """The threat model of one square patch with a bounded L2 change."""
 
+import abc
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -28,6 +31,18 @@ class PatchAttack(ScoreAttack):
         """The shape of a patch, cut to the image."""
         height, width, channels = goal.image.shape
         return min(self.side(goal), height), min(self.side(goal), width), channels
+
+
+class PatchPopulation(PatchAttack):
+    """A patch attack that hands over patches and their places, so that only what they change is computed."""
+
+    @abc.abstractmethod
+    def ask_patches(self, state: Any, goal: Goal) -> tuple[Array, Array, Any]:
+        """The candidates' top left pixels (n, 2) and pixel values (n, d), and the state."""
+
+    def ask(self, state: Any, goal: Goal) -> tuple[Array, Any]:
+        corners, patches, state = self.ask_patches(state, goal)
+        return paste(goal.image, corners, self.block(goal), patches), state
 
 
 def cut(image: Array, corners: Array, block: tuple[int, ...]) -> Array:
