@@ -32,7 +32,7 @@ class Source:
         self.model, self.images, self.labels, self.quantize = model, images, labels, quantize
         self.probes = checked_inputs(model, images[:PROBED_IMAGES], labels[:PROBED_IMAGES], quantize)
         self.scorer = scorer_for(model, self.probes[0].shape[1:], batch_size, tuple(jax.local_devices()))
-        self._floors: dict[tuple[float, str], np.ndarray] = {}
+        self._floors: dict[float, np.ndarray] = {}
 
     def subject(self, rows: np.ndarray) -> Subject:
         """The images `rows`, which may repeat. Each is read and classified once."""
@@ -41,11 +41,11 @@ class Source:
         subject = classify(self.scorer, *inputs)
         return subject if np.array_equal(distinct, rows) else subject.take(places)
 
-    def floors(self, rows: np.ndarray, norm: float, method: str) -> np.ndarray:
+    def floors(self, rows: np.ndarray, norm: float) -> np.ndarray:
         """The certified radii of the images `rows`. Each is certified once, for all settings and seeds."""
-        radii = self._floors.setdefault((norm, method), np.full(len(self.labels), np.nan, np.float32))
+        radii = self._floors.setdefault(norm, np.full(len(self.labels), np.nan, np.float32))
         if (missing := np.unique(rows[np.isnan(radii[rows])])).size:
-            radii[missing] = certify_subject(self.subject(missing), norm, method).radius
+            radii[missing] = certify_subject(self.subject(missing), norm).radius
         return radii[rows]
 
     def chunk_size(self) -> int:

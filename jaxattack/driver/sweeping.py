@@ -87,7 +87,7 @@ def _block(key: Array, model: str, source: Source, group: list[Variant], seeds: 
     """A lane is a setting, a seed and an image, so a chunk fills its batches however few the images are."""
     shape = len(group), seeds, len(source.labels)
     methods = jax.tree.map(lambda *values: np.array(values), *(variant.method for variant in group))
-    norm, bounds = group[0].method.floor_norm, group[0].method.floor_method
+    norm = group[0].method.floor_norm
 
     def start(first: int, last: int, _: int) -> Callable[[], Tables]:
         cell, seed, image = np.unravel_index(np.arange(first, last), shape)
@@ -97,7 +97,7 @@ def _block(key: Array, model: str, source: Source, group: list[Variant], seeds: 
             take(methods, cell),
             None if targets is None else targets[image],
             source.quantize,
-            floors=None if norm is None else source.floors(image, norm, bounds),
+            floors=None if norm is None else source.floors(image, norm),
             indices=np.stack([seed, image], 1),
         )
         if result.interruption is not None:

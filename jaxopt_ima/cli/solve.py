@@ -35,6 +35,9 @@ def command(
     pick: options.PickOption = None,
     earlier: options.FromOption = None,
     max_moves: options.MovesOption = None,
+    spread: Annotated[
+        bool, typer.Option("--spread", help="Hand spare time to derived budgets, for the most headroom.")
+    ] = False,
     as_json: JsonOption = False,
     out: options.ReportOption = None,
     force: ForceOption = False,
@@ -43,9 +46,12 @@ def command(
     from jaxopt_ima.reports.design import DESIGN, write_results
     from jaxopt_ima.solving.choice import allocation_of, choose, parse_picks
     from jaxopt_ima.solving.saved import check
+    from jaxopt_ima.spec.level import LEVELS
     from jaxsweep.files import to_json
 
     system, picks = options.open_system(file, column), parse_picks(pick or ())
+    if spread and all(row.frame for row in system.partitions):
+        raise InputError("--spread widens derived budgets, and every partition states its frame")
     limit = options.move_limit(system, earlier, max_moves)
     if results := out and ResultFolder(out, force, [file, earlier]):
         results.reserve(DESIGN)
@@ -61,10 +67,14 @@ def command(
         chosen, wrong_pick = choose(solution, picks, limit.get("origin")), None
     except InputError as error:  # the search is saved all the same
         chosen, wrong_pick = choose(solution, {}, limit.get("origin")), error
-    design = check(system, allocation_of(solution, chosen), **limit)
+    allocation = allocation_of(solution, chosen)
+    if spread:  # from the places alone: budgets that an allocation states would stand
+        allocation = {kind: allocation[kind] for kind in LEVELS if kind in allocation}
+    design = check(system, allocation, **limit)
+    design = design.spread() if spread and design else design
     document["picked"] = {kind: index + 1 for kind, index in chosen.items()}
     document["design"] = design.saved() if design.feasible else None
-    document |= {"moves": design.moves} if limit else {}
+    document |= {"moves": design.moves, "changes": design.changes} if limit else {}
     written = write_results(results, design, solution, document=document) if results else []
     if wrong_pick:
         raise wrong_pick

@@ -202,10 +202,11 @@ def from_level(level: Level) -> AllocationProblem:
         "origin": None if level.origin is None else np.array(level.origin)[order],
         "max_moves": min(level.max_moves or 0, len(order)) if limited else None,
     }
-    return jax.device_put(AllocationProblem(**jax.tree.map(_narrowed, fields)))
+    return jax.device_put(AllocationProblem(**jax.tree.map(narrowed, fields)))
 
 
-def _narrowed(values: Any) -> np.ndarray:
+def narrowed(values: Any) -> np.ndarray:
+    """As a kernel takes them: bool, float32 or int32."""
     array = np.asarray(values)
     return array.astype({"b": bool, "f": np.float32}.get(array.dtype.kind, np.int32))
 

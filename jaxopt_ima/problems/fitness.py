@@ -56,7 +56,7 @@ def evaluate(problem: AllocationProblem, allocations: Array) -> Scores:
     overtime, *overloads = map(_overload, problem.resources, loads)
     others = functools.reduce(operator.add, (excess.astype(jnp.float32) for excess in overloads))
     violations = [others, overtime, *violations]
-    if misplaced := _misplacements(problem, allocations):
+    if misplaced := misplacements(problem, allocations):
         violations.append(functools.reduce(operator.add, misplaced))
     used = functools.reduce(operator.add, map(_weighted, problem.resources, loads))
     # Eq. 5, 11. These floats order as their bits do, and XLA finds the largest integer sooner.
@@ -147,7 +147,7 @@ def _shared_bins(allocations: Array, pairs: Array) -> Array:
     return first == second
 
 
-def _misplacements(problem: AllocationProblem, allocations: Array) -> list[Array]:
+def misplacements(problem: AllocationProblem, allocations: Array) -> list[Array]:
     """A count (P,) for each kind of placement rule that the problem has."""
     counts = []
     if len(problem.separate):

@@ -1,6 +1,7 @@
 """What `--out` writes: the allocation, CSV tables and one self-contained HTML page."""
 
 import hashlib
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -106,7 +107,7 @@ def fronts_figure(solution: Solution, chosen: Mapping[str, int | None] | None = 
             ring = {"markersize": 12, "fillstyle": "none", "color": "#c2571a", "markeredgewidth": 1.8}
             axes.plot(*points[index], "o", **ring)
         axes.set(xlabel="utilization", ylabel=summary.label(list(level.objectives(1, 1))[1]))
-        axes.set_title(f"{LEVELS[level.level].title}: {level.status}", fontsize=11, parse_math=False)
+        axes.set_title(f"{summary.title(level)}: {level.status}", fontsize=11, parse_math=False)
         axes.margins(0.08)
         axes.locator_params(nbins=6)
         axes.ticklabel_format(useOffset=False)
@@ -129,7 +130,12 @@ def _write_page(path: Path, design: Design, solution: Solution | None) -> None:
 
 def _position(level: LevelSolution, design: Design) -> int | None:
     allocation = design.allocation.get(level.level)
-    return next((index for index, point in enumerate(level.front) if point.allocation == allocation), None)
+    same = (
+        point.allocation == allocation
+        and (not point.design or point.design["tasks"] == design.allocation["tasks"])
+        for point in level.front
+    )
+    return next(itertools.compress(itertools.count(), same), None)
 
 
 def _charts(design: Design) -> list[dict[str, Any]]:

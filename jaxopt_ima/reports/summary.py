@@ -16,8 +16,12 @@ MEANINGS = {
 }
 
 
+def title(level: LevelSolution) -> str:
+    return "Whole designs" if level.whole else LEVELS[level.level].title
+
+
 def headline(level: LevelSolution) -> str:
-    return f"{LEVELS[level.level].title}: {level.status} ({MEANINGS[level.status]}; {level.method})"
+    return f"{title(level)}: {level.status} ({MEANINGS[level.status]}; {level.method})"
 
 
 def remarks(level: LevelSolution) -> Iterator[str]:
@@ -36,7 +40,7 @@ def remarks(level: LevelSolution) -> Iterator[str]:
     if why := level.why_not:
         yield f"Why not: {why.reason}"
         if why.items:
-            yield f"These {level.level} conflict: {shown(list(why.items), 40)}"
+            yield f"These {'' if level.whole else level.level + ' '}conflict: {shown(list(why.items), 40)}"
         if why.rules:
             yield f"Under these rules: {'; '.join(why.rules[:40])}{'; ...' if why.rules[40:] else ''}"
         if why.additions:

@@ -1,1 +1,1 @@
-"""The steps of `solve`. Only `search` imports JAX."""
+"""The steps of `solve`. Only the searches import JAX."""

@@ -1,7 +1,9 @@
 """From two fronts to one design."""
 
+import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from jaxopt_ima.solving.solution import Point, Solution
 from jaxopt_ima.spec.level import LEVELS
@@ -35,6 +37,7 @@ def choose(
         picks: For "tasks" and for "partitions": a point's number from 1, "utilization" or "cost" for the
             best of that objective, or "balanced", the default.
         origin: An earlier allocation. The default is then balanced among the points that move least.
+            On a front of whole designs it is the least utilization, among those that change least.
 
     Returns:
         Indices from 0 by level, for `allocation_of`.
@@ -45,15 +48,20 @@ def choose(
         if not front:
             continue
         numbers = {str(index + 1): index for index in range(len(front))}
-        named = {**numbers, "utilization": 0, "cost": len(front) - 1, "balanced": _balanced(front, {})}
-        named[""] = _balanced(front, (origin or {}).get(level.level, {}))
+        named = {**numbers, "utilization": 0, "balanced": _balanced(front, {})}
+        named["cost"] = min(range(len(front)), key=lambda index: front[index].cost)
+        named[""] = (
+            _steadiest(front, origin or {})
+            if level.whole
+            else _balanced(front, (origin or {}).get(level.level, {}))
+        )
         if pick not in named:
             raise InputError(f"can't pick {level.level}={pick}: that front has the points 1 to {len(front)}")
         chosen[level.level] = named[pick]
     return chosen
 
 
-def allocation_of(solution: Solution, chosen: Mapping[str, int] | None = None) -> dict[str, dict[str, str]]:
+def allocation_of(solution: Solution, chosen: Mapping[str, int] | None = None) -> dict[str, dict[str, Any]]:
     """The allocation at the `chosen` points, by default the recommended ones.
 
     Args:
@@ -67,7 +75,18 @@ def allocation_of(solution: Solution, chosen: Mapping[str, int] | None = None) -
     found = {
         level.level: level.front[indices[level.level]] if level.front else level.closest for level in solution
     }
+    if (point := found.get("partitions")) and point.design:
+        return copy.deepcopy(point.design)
     return {kind: point.allocation if point else {} for kind, point in found.items()}
+
+
+def _steadiest(front: Sequence[Point], origin: Mapping[str, Mapping[str, str]]) -> int:
+    def changes(index: int) -> tuple[int, int]:
+        design = front[index].design or {}
+        olds = ((design[kind], item, old) for kind in LEVELS for item, old in origin.get(kind, {}).items())
+        return sum(new.get(item, old) != old for new, item, old in olds), front[index].changes
+
+    return min(range(len(front)), key=changes)
 
 
 def _balanced(front: Sequence[Point], origin: Mapping[str, str]) -> int:

@@ -89,6 +89,8 @@ def _solution(document: Mapping[str, Any]) -> Solution:
                 float(point["utilization"]),
                 1 / float(point["headroom"]) if periodic else float(point[LEVELS[kind].cost_name]),
                 dict(point["allocation"]),
+                point.get("design"),
+                int(point.get("changes", 0)),
             )
             for point in part["front"]
         )

@@ -13,11 +13,11 @@ import numpy as np
 from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.algorithms.archive import Archive
 from jaxopt_ima.algorithms.base import Algorithm, Front, advance
-from jaxopt_ima.algorithms.memetic import MOVES, Memetic, seconds_a_generation
+from jaxopt_ima.algorithms.memetic import Memetic
 from jaxopt_ima.problems.allocation import AllocationProblem, from_level
 from jaxopt_ima.solving.budget import Budget
-from jaxopt_ima.solving.construction import CONSTRUCTED_ABOVE
 from jaxopt_ima.solving.exact.parts import Places
+from jaxopt_ima.solving.search_sizes import islands, level_sizes
 from jaxopt_ima.spec.level import Level
 from jaxsweep.devices import device_plan
 from jaxsweep.errors import InputError
@@ -26,20 +26,16 @@ from jaxsweep.ui.terminal import progress_bar
 
 _CHUNK_SECONDS = 0.1  # between two looks at the clock and at Ctrl-C
 _MIGRATION_SECONDS = 0.05  # nominal ones between two migrations
-_ISLANDS = 2  # on any machine, so that the number of cores doesn't change a result
-_LARGE_LEVEL_SECONDS = 2.5
-_CHECKED_ITEMS = 100_000  # in all the points of a front: a second or two of exact analysis
-# An accelerator runs one island. A move takes it about as long for any number of lanes, so it gets many lanes
-# and fewer generations. These sizes are estimates: no accelerator has been measured.
-_ACCELERATOR_CELLS, _MOST_LANES = 2**19, 4096  # lanes × (items + bins); and lanes
-_ACCELERATOR_GENERATION = 0.01  # seconds: 128 moves of some 20 kernels
-_LANE_BYTES = 48  # for each item and bin: three tables of int32, and their copies
-_FEW_PAIRS = 31
-_UNLIMITED = 2**31 - 1
+_FEW_PAIRS = 31  # to keep apart; all counts up to this share one compilation
+UNLIMITED = 2**31 - 1  # generations, where the clock ends a run
 
 
 def configured(
-    algorithm: str | Algorithm, parameters: Mapping[str, Any], level: Level, timed: bool, effort: float = 1.0
+    algorithm: str | Algorithm,
+    parameters: Mapping[str, Any],
+    level: Level | None = None,
+    timed: bool = False,
+    effort: float = 1.0,
 ) -> Algorithm:
     """The algorithm, with what the user left open chosen to suit `level`, or to use up a time limit."""
     if isinstance(algorithm, Algorithm):
@@ -47,9 +43,9 @@ def configured(
         return algorithm.replace(**parameters)
     if not isinstance(algorithm, str):
         raise InputError(f"algorithm must be a name or an Algorithm, such as Memetic(), not {algorithm!r}")
-    chosen = _memetic_sizes(level, effort) if algorithm == "memetic" else {}
+    chosen = level_sizes(level, effort) if level and algorithm == "memetic" else {}
     if timed:
-        chosen["generations"] = _UNLIMITED
+        chosen["generations"] = UNLIMITED
     return ALGORITHMS.build(algorithm, {**chosen, **parameters})
 
 
@@ -61,11 +57,19 @@ def search(
     Against a clock, the algorithm is told after each chunk how many generations the time will allow, so that
     its schedule ends with the time. Compiling doesn't count against the budget.
     """
+    rows = np.array(starts, np.int32) if starts else None
+    return run_kernel(key, from_level(level), algorithm, budget, level.kind if show else "", rows)
+
+
+def run_kernel(
+    key: Any, problem: Any, algorithm: Algorithm, budget: Budget, title: str, starts: np.ndarray | None = None
+) -> np.ndarray:
+    """`search`, on any problem. A `title` shows progress."""
     began, most = time.monotonic(), int(algorithm.generations)
-    kind = _Islands if isinstance(algorithm, Memetic) and not device_plan().accelerator else _SingleRun
+    kind = _Islands if isinstance(algorithm, Memetic) and islands() > 1 else _SingleRun
     key = np.uint32(key) if isinstance(key, int) else key
-    run = kind(key, from_level(level), algorithm.replace(generations=most))
-    state = run.advance(run.start(np.array(starts, np.int32) if starts else None), most, 0)
+    run = kind(key, problem, algorithm.replace(generations=most))
+    state = run.advance(run.start(starts), most, 0)
     budget.deadline += time.monotonic() - began
     budget = budget.with_grace()
 
@@ -74,7 +78,7 @@ def search(
         run.advance(state, most, 1)  # only to learn the pace
         latest = time.monotonic() - began
     pace, began = latest if budget.timed else 0.0, time.monotonic()
-    with progress_bar(f"Searching: {level.kind}", 100, unit="%", show=show) as show_progress:
+    with progress_bar(f"Searching: {title}", 100, unit="%", show=bool(title)) as show_progress:
         shown = 0.0
         while done == 0 or (done < most and budget.seconds > pace / 2):
             if budget.timed:
@@ -91,32 +95,10 @@ def search(
     return front.allocations[front.valid] if front.valid.any() else front.allocations[:1]
 
 
-def _memetic_sizes(level: Level, effort: float) -> dict[str, int]:
-    """`Memetic`'s sizes for a level: about √items / 2 seconds on two cores, from 1 to 10.
-
-    A level with a constructed start gets less: more time adds little there, and a large system waits for two.
-    """
-    items, bins = len(level.items), len(level.bins)
-    lanes = 1 << (min(max(2048 // (items + bins), 4), 64).bit_length() - 1)
-    seconds = _LARGE_LEVEL_SECONDS if items > CONSTRUCTED_ABOVE else min(max(items**0.5 / 2, 1), 10)
-    generations = seconds / seconds_a_generation(lanes, items, bins)
-    if (plan := device_plan()).accelerator:
-        most = min(_ACCELERATOR_CELLS // (items + bins), plan.memory // (_LANE_BYTES * items * bins))
-        lanes = max(lanes, 1 << (min(max(most, 1), _MOST_LANES) // _ISLANDS or 1).bit_length() - 1)
-        generations = seconds / _ACCELERATOR_GENERATION
-    generations /= (
-        1 + 2 * bool(level.timing and level.timing.supplies) + bool(level.timing and level.together) / 2
-    )  # these moves cost more
-    # However large the level, each item gets its turn often enough to find a place.
-    generations = round(effort * max(generations, 20 * min(items, CONSTRUCTED_ABOVE) / MOVES))
-    archive_size = min(_CHECKED_ITEMS // items + 2, 256)
-    return {"population_size": _ISLANDS * lanes, "generations": generations, "archive_size": archive_size}
-
-
 class _SingleRun:
     """One run of any algorithm. Its state is the kernel's, with the front so far."""
 
-    def __init__(self, key: Any, problem: AllocationProblem, algorithm: Algorithm) -> None:
+    def __init__(self, key: Any, problem: Any, algorithm: Any) -> None:
         self.key, self.problem, self.algorithm = key, problem, algorithm
 
     def start(self, rows: np.ndarray | None) -> Any:
@@ -139,21 +121,22 @@ class _Islands(_SingleRun):
     A move is too short for XLA to gain by splitting it over cores; it loses, so that is switched off.
     """
 
-    def __init__(self, key: Any, problem: AllocationProblem, algorithm: Algorithm) -> None:
-        lanes = max(-(-algorithm.population_size // _ISLANDS), 4)
+    def __init__(self, key: Any, problem: Any, algorithm: Any) -> None:
+        self.count = islands()
+        lanes = max(-(-algorithm.population_size // self.count), 4)
         # A level is searched again with a few more pairs to keep apart. Repeats spare a new compilation.
-        if count := len(problem.separate):
+        if isinstance(problem, AllocationProblem) and (count := len(problem.separate)):
             pairs = np.resize(problem.separate, (1 << max(count - 1, _FEW_PAIRS).bit_length(), 2))
             problem = problem.replace(separate=jax.device_put(pairs))
         super().__init__(key, problem, algorithm.replace(population_size=lanes))
 
     def start(self, rows: np.ndarray | None) -> Any:
         return [
-            (_start(self.key, index, self.problem, self.algorithm, rows), None) for index in range(_ISLANDS)
+            (_start(self.key, index, self.problem, self.algorithm, rows), None) for index in range(self.count)
         ]
 
     def chunk(self, seconds_a_step: float) -> int:
-        nominal = seconds_a_generation(self.algorithm.population_size, self.problem.items, self.problem.bins)
+        nominal = self.algorithm.seconds(self.problem)
         return max(round(_MIGRATION_SECONDS / nominal), 1)
 
     def advance(self, state: Any, generations: int, steps: int) -> Any:
@@ -164,9 +147,9 @@ class _Islands(_SingleRun):
             return jax.block_until_ready(_continue_island(own, migrants, self.problem, algorithm, steps))
 
         if not steps:  # compile once
-            return list(map(one, range(_ISLANDS)))
-        with ThreadPoolExecutor(_ISLANDS) as pool:
-            return list(pool.map(one, range(_ISLANDS)))
+            return list(map(one, range(self.count)))
+        with ThreadPoolExecutor(self.count) as pool:
+            return list(pool.map(one, range(self.count)))
 
     def front(self, state: Any) -> Front:
         return self.advance(state, 1, 0)[0][1]

@@ -17,6 +17,8 @@ class Point:
     utilization: float
     cost: float  # minimised: mean finish time or 1 / headroom for tasks, communication delay for partitions
     allocation: dict[str, str]
+    design: dict[str, Any] | None = None  # where both levels are searched together: all that `check` takes
+    changes: int = 0  # how many of an earlier design's frames, budgets and windows differ in `design`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Closest:
 
     allocation: dict[str, str]
     broken: tuple[str, ...]
+    design: dict[str, Any] | None = None  # as in `Point`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +65,11 @@ class LevelSolution:
     periodic: bool = False  # whether `cost` is 1 / headroom
 
     @property
+    def whole(self) -> bool:
+        """Whether its points are whole designs."""
+        return any(point and point.design for point in (*self.front[:1], self.closest))
+
+    @property
     def cost_name(self) -> str:
         """What `cost` is."""
         return INVERSE_HEADROOM if self.periodic else LEVELS[self.level].cost_name
@@ -76,7 +84,9 @@ class LevelSolution:
             "status": self.status,
             "method": self.method,
             "front": [
-                self.objectives(point.utilization, point.cost) | {"allocation": point.allocation}
+                self.objectives(point.utilization, point.cost)
+                | {"allocation": point.allocation}
+                | ({"design": point.design, "changes": point.changes} if point.design else {})
                 for point in self.front
             ],
         }
@@ -85,7 +95,9 @@ class LevelSolution:
         if self.lower_bounds and self.periodic:
             document["upper_bounds"] = {"headroom": document["lower_bounds"].pop("headroom")}
         if self.closest:
-            document["least_violating"] = dataclasses.asdict(self.closest)
+            document["least_violating"] = {
+                name: value for name, value in vars(self.closest).items() if value is not None
+            }
         if self.why_not:
             document["why_not"] = dataclasses.asdict(self.why_not)
         if self.note:
@@ -99,6 +111,9 @@ class Solution:
 
     A level that the system lacks is None, and iterating gives those that it has.
     Any point of one front may be combined with any point of the other: each such design passes `check`.
+
+    Where budgets are derived, or there are messages or chains, `tasks` is None, and each point of
+    `partitions` is a whole design.
     """
 
     tasks: LevelSolution | None

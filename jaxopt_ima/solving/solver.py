@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxopt_ima.algorithms import ALGORITHMS
@@ -14,6 +15,7 @@ from jaxopt_ima.solving.coupling import Coupling, Origin, limited
 from jaxopt_ima.solving.exact.dynamic_programme import MOST_WORK, work
 from jaxopt_ima.solving.exact.lower_bounds import lower_bounds
 from jaxopt_ima.solving.explanation import explained
+from jaxopt_ima.solving.joint.solver import JointSolver
 from jaxopt_ima.solving.level_solver import LevelSolver, Outcome
 from jaxopt_ima.solving.solution import LevelSolution, Point, Solution
 from jaxopt_ima.spec.assumptions import assumptions
@@ -26,10 +28,13 @@ if TYPE_CHECKING:
     from jaxopt_ima.algorithms.base import Algorithm
     from jaxopt_ima.spec.system import System
 
-_FULL_EFFORT_TASKS, _LEAST_EFFORT = (
-    500,
-    0.25,
-)  # more tasks take seconds to place, which the node level gives up
+_JOINT_METHODS = "auto", "exact", "memetic"
+_BUILT_WINDOWS = (
+    "Proofs and bounds hold for the stated budgets, on the windows that `check` builds. A table of your own, "
+    "with more and shorter windows, may serve a task better."
+)
+# More tasks take seconds to place, which the node level's search gives up.
+_FULL_EFFORT_TASKS, _LEAST_EFFORT = 500, 0.25
 
 
 def solve(
@@ -45,7 +50,8 @@ def solve(
 ) -> Solution:
     """The Pareto fronts of both levels, or the reason why there are none.
 
-    Ctrl-C returns the best so far.
+    Where budgets are derived, or there are messages or chains, it is one front of whole designs. Ctrl-C
+    returns the best so far.
 
     Args:
         key: A JAX key or a seed.
@@ -72,19 +78,15 @@ def solve(
         raise InputError(f"unknown algorithm {name!r}: {suggest(name, names)}")
     _check_arguments(key, system, time_limit, origin, max_moves)
     parameters = {field: value for field, value in (parameters or {}).items() if value is not None}
-    coupling = Coupling(system, origin, max_moves) if system.tasks and system.nodes else None
-    if coupling:
-        levels = [coupling.tasks, coupling.nodes]
-    else:
-        levels = [limited(LEVELS[kind].build(system), origin, max_moves) for kind in kinds_of(system)]
-    for level in levels:
-        if name == "exact" and work(level) > MOST_WORK:
-            size = f"{len(level.items)} {level.kind} on {len(level.bins)} {LEVELS[level.kind].bins}"
-            raise InputError(f"too large for exact: {size}, where about 19 on 10 is the limit; use auto")
+    together = bool(system.tasks and system.nodes and (system.derived or system.messages or system.chains))
+    if together and name not in _JOINT_METHODS:
+        raise InputError(
+            f"{name} searches one level at a time; derived budgets, messages and chains need auto"
+        )
     if parameters or not isinstance(algorithm, str):
         from jaxopt_ima.solving.search import configured
 
-        configured("memetic" if name in ("auto", "exact") else algorithm, parameters, levels[0], timed=False)
+        configured("memetic" if name in ("auto", "exact") else algorithm, parameters)
 
     with interruptible() as stop:
         seed = int(key) if isinstance(key, numbers.Integral) else key
@@ -92,15 +94,40 @@ def solve(
         solver = LevelSolver(
             seed, algorithm, name, parameters, time_limit or math.inf, progress, stop, effort
         )
-        outcomes = solve_levels(solver, coupling) if coupling else [solver.solve(levels[0])]
-        bounding = [coupling.relaxed_tasks, coupling.nodes] if coupling else levels
-        named: dict[str, LevelSolution] = {
-            level.kind: _named(solver, outcome, level) for outcome, level in zip(outcomes, bounding)
-        }
-        if not all(outcome.front for outcome in outcomes):
-            named = explained(solver, system, outcomes, named, origin, max_moves)
-        assumed = (*assumptions(system), *_proof_assumptions(coupling))
-        return Solution(named.get("tasks"), named.get("partitions"), stop.interrupt.is_set(), assumed)
+        solution = (_together if together else _level_by_level)(solver, system, origin, max_moves)
+        kept_windows = system.tasks and system.nodes and origin and origin.get("windows")
+        if kept_windows and not (together or solution.feasible):  # they may serve where built ones don't
+            solution = again if (again := _together(solver, system, origin, max_moves)).feasible else solution
+        return dataclasses.replace(solution, interrupted=stop.interrupt.is_set())
+
+
+def _together(solver: LevelSolver, system: System, origin: Origin | None, max_moves: int | None) -> Solution:
+    level = JointSolver(solver, system, origin, max_moves).solve()
+    proofs = [_BUILT_WINDOWS] * (level.status in ("optimal", "infeasible") and not system.derived)
+    return Solution(None, level, assumptions=tuple(dict.fromkeys([*assumptions(system), *proofs])))
+
+
+def _level_by_level(
+    solver: LevelSolver, system: System, origin: Origin | None, max_moves: int | None
+) -> Solution:
+    coupling = Coupling(system, origin, max_moves) if system.tasks and system.nodes else None
+    if coupling:
+        levels = [coupling.relaxed_tasks, coupling.nodes]
+    else:
+        levels = [limited(LEVELS[kind].build(system), origin, max_moves) for kind in kinds_of(system)]
+    for level in levels:
+        if solver.name == "exact" and work(level) > MOST_WORK:
+            size = f"{len(level.items)} {level.kind} on {len(level.bins)} {LEVELS[level.kind].bins}"
+            raise InputError(f"too large for exact: {size}, where about 19 on 10 is the limit; use auto")
+    outcomes = solve_levels(solver, coupling) if coupling else [solver.solve(levels[0])]
+    named: dict[str, LevelSolution] = {
+        level.kind: _named(solver, outcome, level) for outcome, level in zip(outcomes, levels)
+    }
+    if not all(outcome.front for outcome in outcomes):
+        named = explained(solver, system, outcomes, named, origin, max_moves)
+    periodic = any(task.period or not task.at_window for task in system.tasks)
+    proofs = [_BUILT_WINDOWS] * bool(coupling and (periodic or not coupling.fixed_supply))
+    return Solution(named.get("tasks"), named.get("partitions"), assumptions=(*assumptions(system), *proofs))
 
 
 def _check_arguments(key: Any, system: Any, time_limit: Any, origin: Any, max_moves: Any) -> None:
@@ -117,16 +144,6 @@ def _check_arguments(key: Any, system: Any, time_limit: Any, origin: Any, max_mo
         raise InputError("origin must look like {'tasks': {'t1': 'p5'}, 'partitions': {'p1': 'n2'}}")
     if max_moves is not None and not (isinstance(max_moves, int) and max_moves >= 0 and origin is not None):
         raise InputError(f"max_moves needs an origin, and must be a whole number from 0, not {max_moves!r}")
-
-
-def _proof_assumptions(coupling: Coupling | None) -> Iterator[str]:
-    if coupling and any(task.period or not task.at_window for task in coupling.system.tasks):
-        yield (
-            "Proofs and bounds hold for the stated budgets, on the windows that `check` builds. A table of "
-            "your own, with more and shorter windows, may serve a task better."
-        )
-    elif coupling and not coupling.fixed_supply:
-        yield "Proofs and bounds hold for the stated budgets, on the windows that `check` builds."
 
 
 def _named(solver: LevelSolver, outcome: Outcome, bounding: Level) -> LevelSolution:

@@ -114,6 +114,10 @@ class Memetic(Algorithm):
         weighed = self.population_size * MOVES * (problem.items + problem.bins)
         return to_front(state.archive, problem, state.done * jnp.float32(weighed))
 
+    def seconds(self, problem: Any) -> float:
+        """Nominal ones of a generation."""
+        return seconds_a_generation(self.population_size, problem.items, problem.bins)
+
     def adopt(self, state: MemeticState, migrants: Archive) -> MemeticState:
         """Take in what a run on another island has found."""
         violation = jnp.where(jnp.isfinite(migrants.objectives[0]), migrants.violation, jnp.inf)

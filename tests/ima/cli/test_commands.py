@@ -210,3 +210,22 @@ def test_the_milp_solver_prints_nothing(shared, capfd):
     ima.solve(0, ima.load(shared / "faults/milp_prints.json"))
     ctypes.CDLL(None).fflush(None)
     assert capfd.readouterr().out == ""
+
+
+def test_a_front_of_whole_designs_is_saved_picked_and_spread(run):
+    tasks = [{"name": name, "wcet": 2, "period": 10} for name in "ab"]
+    rows = {
+        "tasks": tasks,
+        "partitions": [{"name": "p"}, {"name": "q"}],
+        "nodes": [{"name": "m"}, {"name": "n"}],
+    }
+    status, out, _ = run(
+        "solve s.json --out o", s=rows | {"messages": [{"from": "a", "to": "b", "delay": 1}]}
+    )
+    assert (status, "Whole designs" in out) == (0, True)
+    least = saved("o/allocation.json")
+    assert len(set(least["partitions"].values())) == 2
+    other = json.loads(run("check s.json o/solution.json --pick cost --json")[1])
+    assert (other["feasible"], other["partitions"]["communication_delay"]) == (True, 0)
+    spread = json.loads(run("solve s.json --spread --json")[1])["design"]
+    assert spread["budgets"]["p"]["frame"] > least["budgets"]["p"]["frame"]

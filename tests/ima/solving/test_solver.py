@@ -12,6 +12,9 @@ import pytest
 
 import jaxopt_ima as ima
 from jaxopt_ima.solving import budget, level_solver, search
+from jaxopt_ima.solving.search_sizes import level_sizes
+from jaxopt_ima.spec.level import task_level
+from jaxsweep.devices import planned
 from jaxsweep.errors import InputError
 
 SYSTEM = ima.generate(0, 40, 6, 0, slack=0.05)
@@ -94,6 +97,15 @@ def test_a_time_limit_ends_a_search_of_any_length(solved, monkeypatch, parameter
     assert level.status == "feasible"
     assert 28 <= clock.generations <= 31
     assert level.seconds == pytest.approx(clock.generations * 0.01, abs=1e-6)
+
+
+def test_an_accelerator_gets_as_many_lanes_as_fit():
+    level = task_level(SYSTEM)
+    on_cpu = level_sizes(level, 1)["population_size"]
+    with planned(accelerator=True, memory=2**34):
+        assert level_sizes(level, 1)["population_size"] >= 32 * on_cpu
+    with planned(accelerator=True, memory=2**18):
+        assert level_sizes(level, 1)["population_size"] < on_cpu
 
 
 def test_ctrl_c_returns_the_best_so_far(solved, monkeypatch):
