@@ -14,6 +14,8 @@ from jaxopt_ima.problems.arrays import computed_once, product
 from jaxopt_ima.problems.coding import ONE, Coding, Mutation
 from jaxopt_ima.problems.draws import Draws
 
+_ROUNDING = 2.0**-23
+
 
 class RealCoding(Coding):
     dtype, discrete = jnp.float32, False
@@ -21,8 +23,14 @@ class RealCoding(Coding):
     def __init__(self, lower: Array, upper: Array, integer: Array | None) -> None:
         self.bounds = lower[:, None], upper[:, None]
         self.integer = None if integer is None else integer[:, None]
-        margin = 0 if self.integer is None else jnp.where(self.integer, jnp.float32(0.5), 0)
-        self.lower, self.upper = self.bounds[0] - margin, self.bounds[1] + margin
+        # A child that is clipped stays a rounding inside its bound. On the bound itself float32 may give a
+        # vanishing factor the wrong sign, as in cos(π/2), and nothing then dominates the worst such points.
+        margins = [
+            jnp.minimum(jnp.abs(bound) * _ROUNDING, (upper - lower)[:, None] / 2) for bound in self.bounds
+        ]
+        if self.integer is not None:
+            margins = [jnp.where(self.integer, -0.5, margin) for margin in margins]
+        self.lower, self.upper = self.bounds[0] + margins[0], self.bounds[1] - margins[1]
 
     def from_fractions(self, fractions: Array) -> Array:
         return self._along((fractions.astype(jnp.float32) + 0.5) / ONE)

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import jaxopt_ima as ima
+from jaxopt_ima.problems.coding import Mutation
+from jaxopt_ima.problems.draws import Draws
 from jaxsweep import InputError
 
 KEY = jax.random.key(0)
@@ -53,6 +55,14 @@ def test_the_baselines_spread_over_a_front_of_many_objectives(algorithm, count):
     assert np.median(front.objectives.sum(1)) < 1.02
     reference = np.random.default_rng(0).dirichlet(np.ones(count), 300)
     assert ima.igd(front.objectives, reference) < ima.igd(reference[:24], reference[24:])
+
+
+def test_children_never_land_where_a_cosine_changes_its_sign():
+    coding = ima.FunctionProblem(simplex, [0, 0.3], [1, 0.3]).coding("real")
+    ones = coding.from_fractions(np.full((2, 500), 2**16 - 1, np.uint16))
+    children = np.array(coding.mutate(Draws(np.uint32([1, 2]), 0), ones, (), Mutation(1, 1, 0)))
+    assert children[0].max() > 1 - 1e-6 and jnp.cos(np.pi / 2 * children[0]).min() > 0
+    assert (children[1] == np.float32(0.3)).all()
 
 
 def test_ten_objectives_and_many_constraints_trace_in_64_bits():
