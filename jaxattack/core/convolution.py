@@ -15,13 +15,12 @@ from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxattack.core.cpu_convolution import fastest_on_cpu
+from jaxattack.core.cpu_convolution import fastest_on_cpu, kernel_gradient_on_cpu, swapped_on_cpu
 from jaxattack.core.windows import Geometry, Pair, dilated, direct
 
 convolve_p = core.Primitive(lax.conv_general_dilated_p.name)
 
 
-@jax.jit(static_argnums=(2, 3))
 def convolve(images: Array, kernel: Array, geometry: Geometry, precision: Any = None) -> Array:
     """A two-dimensional convolution layer that avoids XLA's slow cases on CPU.
 
@@ -39,12 +38,7 @@ def convolve(images: Array, kernel: Array, geometry: Geometry, precision: Any = 
     >>> ja.convolve(jnp.ones((1, 8, 8, 3)), jnp.ones((3, 3, 3, 16)), ja.Geometry(strides=(2, 2))).shape
     (1, 3, 3, 16)
     """
-    precision = precision or jax.config.jax_default_matmul_precision or "highest"
-    # lax checks the arguments, spells the parameters, and under `shard_map` casts the operands.
-    plain = jax.make_jaxpr(lambda *both: direct(*both, geometry, precision))(images, kernel).jaxpr
-    *casts, last = plain.eqns
-    ours = plain.replace(eqns=[*casts, last.replace(primitive=convolve_p)])
-    return jax.core.eval_jaxpr(ours, (), images, kernel)[0]
+    return _convolve(images, kernel, geometry, precision, "HWIO")
 
 
 def convolve_transposed(
@@ -53,7 +47,7 @@ def convolve_transposed(
     """The transpose of `convolve` on maps of `size` = (H, W): from (N, H', W', outputs) to (N, H, W, C)."""
     rows, columns, inputs, _ = kernel.shape
     grouped = kernel[::-1, ::-1].reshape(rows, columns, inputs, geometry.groups, -1)
-    turned = grouped.transpose(0, 1, 4, 3, 2).reshape(rows, columns, -1, geometry.groups * inputs)
+    mirrored = grouped.swapaxes(2, 3).reshape(rows, columns, geometry.groups * inputs, -1)
 
     def padding(axis: int) -> Pair:
         reach = dilated(kernel.shape[axis], geometry.kernel_dilation[axis])
@@ -65,7 +59,17 @@ def convolve_transposed(
     reverse = geometry._replace(
         strides=geometry.input_dilation, input_dilation=geometry.strides, padding=(padding(0), padding(1))
     )
-    return convolve(cotangent, turned, reverse, precision)
+    return _convolve(cotangent, mirrored, reverse, precision, "HWOI")
+
+
+@jax.jit(static_argnums=(2, 3, 4))
+def _convolve(images: Array, kernel: Array, geometry: Geometry, precision: Any, layout: str) -> Array:
+    precision = precision or jax.config.jax_default_matmul_precision or "highest"
+    # lax checks the arguments, spells the parameters, and under `shard_map` casts the operands.
+    plain = jax.make_jaxpr(lambda *both: direct(*both, geometry, precision, layout))(images, kernel).jaxpr
+    *casts, last = plain.eqns
+    ours = plain.replace(eqns=[*casts, last.replace(primitive=convolve_p)])
+    return jax.core.eval_jaxpr(ours, (), images, kernel)[0]
 
 
 def geometry_of(params: dict[str, Any]) -> Geometry:
@@ -74,25 +78,37 @@ def geometry_of(params: dict[str, Any]) -> Geometry:
     return Geometry(*(params[name] for name in names))
 
 
+def _is_swapped(params: dict[str, Any]) -> bool:
+    """Whether the kernel is HWOI."""
+    return bool(params["dimension_numbers"].rhs_spec[0] == 2)
+
+
 def _plain(images: Array, kernel: Array, **params: Any) -> Array:
     return lax.conv_general_dilated_p.bind(images, kernel, **params)
 
 
 def _on_cpu(images: Array, kernel: Array, **params: Any) -> Array:
-    return fastest_on_cpu(images, kernel, geometry_of(params))
+    return (swapped_on_cpu if _is_swapped(params) else fastest_on_cpu)(images, kernel, geometry_of(params))
 
 
 def _transpose_to_images(cotangent: Array, images: Any, kernel: Array, **params: Any) -> Array:
-    size = images.aval.shape[1:3]
+    size, kernel = images.aval.shape[1:3], kernel.swapaxes(2, 3) if _is_swapped(params) else kernel
     return convolve_transposed(cotangent, kernel, geometry_of(params), size, params["precision"])
 
 
 def _transpose_to_kernel(cotangent: Array, images: Array, kernel: Any, **params: Any) -> Array:
-    def transposed(method: Any) -> Any:
-        linear = functools.partial(method, images, **params)
-        return lambda: jax.linear_transpose(linear, kernel.aval)(cotangent)[0]
+    def on_cpu() -> Array:
+        shape = kernel.aval.shape
+        if not _is_swapped(params):
+            return kernel_gradient_on_cpu(images, cotangent, shape, geometry_of(params))
+        return kernel_gradient_on_cpu(
+            images, cotangent, (*shape[:2], *shape[:1:-1]), geometry_of(params)
+        ).swapaxes(2, 3)
 
-    return lax.platform_dependent(cpu=transposed(_on_cpu), default=transposed(_plain))
+    def plain() -> Array:
+        return jax.linear_transpose(functools.partial(_plain, images, **params), kernel.aval)(cotangent)[0]
+
+    return lax.platform_dependent(cpu=on_cpu, default=plain)
 
 
 def _batched(_: Any, operands: Any, axes: Any, **params: Any) -> tuple[Array, int | None]:

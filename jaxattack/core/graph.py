@@ -1,4 +1,4 @@
-"""A function's jaxpr as one flat list of operations. The only module that touches `jax.extend`."""
+"""A function's jaxpr as one flat list of operations. Only this and `convolution` touch `jax.extend`."""
 
 import dataclasses
 import math
@@ -81,6 +81,9 @@ class Operation:
         return self.primitive.bind(*arrays, **self.primitive.get_bind_params({**self.params, **changes}))
 
 
+Form = Callable[[Operation], Callable[..., Any]]  # another way to compute an operation
+
+
 @dataclasses.dataclass(frozen=True)
 class Graph:
     """A function of one array, as operations in order."""
@@ -98,9 +101,9 @@ class Graph:
                 needed.append(operation)
         return needed[::-1]
 
-    def evaluate(self, argument: Any, value: Value) -> Any:
-        """The array that `value` takes for this argument."""
-        return _run(self.needed_for([value]), {self.argument: argument}).get(value, value.constant)
+    def evaluate(self, argument: Any, value: Value, form: Form | None = None) -> Any:
+        """The array that `value` takes for this argument, with `form(operation)` run for each operation."""
+        return _run(self.needed_for([value]), {self.argument: argument}, form).get(value, value.constant)
 
     def constants(self, value: Value) -> dict[Value, Any]:
         """The arrays on which `value` depends that don't depend on the argument, such as weights."""
@@ -109,9 +112,10 @@ class Graph:
         return _run([o for o in operations if not any(v.varies for v in o.inputs)], given)
 
 
-def _run(operations: list[Operation], arrays: dict[Value, Any]) -> dict[Value, Any]:
+def _run(operations: list[Operation], arrays: dict[Value, Any], form: Form | None = None) -> dict[Value, Any]:
     for operation in operations:
-        results = operation(*(arrays.get(value, value.constant) for value in operation.inputs))
+        function = form(operation) if form else operation
+        results = function(*(arrays.get(value, value.constant) for value in operation.inputs))
         arrays.update(zip(operation.outputs, results if operation.primitive.multiple_results else [results]))
     return arrays
 
@@ -196,11 +200,13 @@ def _platform_branch(params: dict[str, Any]) -> Any:
     return params["branches"][-1]
 
 
-def before_softmax(function: Callable[[jax.Array], jax.Array], images: jax.Array) -> jax.Array:
+def before_softmax(
+    function: Callable[[jax.Array], jax.Array], images: jax.Array, form: Form | None = None
+) -> jax.Array:
     """`function(images)`, stopped before a final softmax, log-softmax or single sigmoid. Same shape."""
     graph = trace(function, images)
     _, logits = find_logits(graph.output)
-    return jax.numpy.reshape(graph.evaluate(images, logits), graph.output.shape)
+    return jax.numpy.reshape(graph.evaluate(images, logits, form), graph.output.shape)
 
 
 def find_logits(scores: Value) -> tuple[str, Value]:

@@ -47,8 +47,32 @@ def _sliding_max(maps: Array, window: Pair, geometry: Geometry) -> Array:
 
 @_sliding_max.defjvp
 def _(window: Pair, geometry: Geometry, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    def by_comparison(maps: Array) -> Array:
-        places = window_taps(maps, window, geometry, -np.inf)
-        return functools.reduce(lambda best, other: jnp.where(other > best, other, best), places)
+    (maps,), (tangent,) = primals, tangents
+    largest = _sliding_max(maps, window, geometry)
 
-    return jax.jvp(by_comparison, primals, tangents)
+    def by_index(tangent: Array) -> Array:
+        places = _places_of(largest, maps, window, geometry)
+        return tangent.ravel().at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def native(tangent: Array) -> Array:  # its transpose, unlike a scatter's, is deterministic on a GPU
+        return jax.jvp(lambda x: _reduce_window(x, -np.inf, lax.max, window, geometry), (maps,), (tangent,))[
+            1
+        ]
+
+    return largest, lax.platform_dependent(tangent, cpu=by_index, default=native)
+
+
+def _places_of(largest: Array, maps: Array, window: Pair, geometry: Geometry) -> Array:
+    """Where in `maps.ravel()` each window first has its largest value."""
+    height, width, channels = maps.shape[1:]
+    (above, _), (left, _) = geometry.padding
+    image, row, column, channel = jnp.indices(largest.shape, sparse=True)
+    row, column = row * geometry.strides[0] - above, column * geometry.strides[1] - left
+    corners = ((image * height + row) * width + column) * channels + channel
+    down, across = np.indices(window).reshape(2, -1) * np.array(geometry.kernel_dilation)[:, None]
+    offsets = jnp.zeros(largest.shape, corners.dtype)
+    for values, offset in reversed(
+        list(zip(window_taps(maps, window, geometry, -np.inf), down * width + across))
+    ):
+        offsets = jnp.where(values == largest, int(offset) * channels, offsets)
+    return jnp.clip(corners + offsets, 0, maps.size - 1)

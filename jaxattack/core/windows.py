@@ -32,12 +32,12 @@ def dilated(length: int, dilation: int) -> int:
     return (length - 1) * dilation + 1
 
 
-def direct(images: Array, kernel: Array, geometry: Geometry, precision: Any = None) -> Array:
-    """XLA's own convolution."""
-    layout = "NHWC", "HWIO", "NHWC"
-    return lax.conv_general_dilated(
-        images, kernel, *geometry[:4], layout, geometry.groups, precision=precision
-    )
+def direct(
+    images: Array, kernel: Array, geometry: Geometry, precision: Any = None, layout: str = "HWIO"
+) -> Array:
+    """XLA's own convolution, with the kernel's axes in this `layout`."""
+    axes = "NHWC", layout, "NHWC"
+    return lax.conv_general_dilated(images, kernel, *geometry[:4], axes, geometry.groups, precision=precision)
 
 
 def window_taps(maps: Array, window: tuple[int, ...], geometry: Geometry, filler: float = 0.0) -> list[Array]:

@@ -1,16 +1,25 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
+import jaxattack as ja
 from jaxattack.core import winograd
 from jaxattack.core.convolution import Geometry, convolve
 from jaxattack.core.pooling import max_pool
 
 SAME = ((1, 1), (1, 1))
 CASES = {
-    "winograd, ragged tiles": ((12, 7, 6, 256), (3, 3, 256, 256), Geometry(padding=SAME)),
+    "winograd, ragged tiles": ((12, 7, 6, 256), (3, 3, 256, 64), Geometry(padding=SAME)),
+    "winograd, wide kernel, uneven padding": (
+        (4, 17, 16, 32),
+        (3, 5, 32, 40),
+        Geometry(padding=((2, -1), (0, 3))),
+    ),
+    "large strided kernel": ((2, 5, 6, 32), (3, 2, 32, 48), Geometry((2, 2), SAME)),
+    "colours, strided blocks": ((2, 9, 11, 3), (5, 4, 3, 12), Geometry((2, 3), ((2, 2), (1, 0)))),
     "map smaller than kernel": ((3, 2, 2, 4), (3, 3, 4, 5), Geometry((2, 1), SAME)),
     "grouped and dilated": (
         (2, 9, 8, 4),
@@ -40,7 +49,7 @@ def assert_close(got, wanted):
 def test_values_and_both_gradients_equal_the_plain_convolution(case):
     *shapes, geometry = CASES[case]
     images, kernel = draw(*shapes)
-    assert winograd.pays(images, kernel) == case.startswith("winograd")
+    assert winograd.pays(images, kernel, geometry) == case.startswith("winograd")
 
     @jax.jit(static_argnums=0)
     def everything(function, images, kernel):
@@ -64,14 +73,15 @@ def test_vmap_over_images_and_kernels_and_second_derivatives():
     assert_close(curvatures(convolve), curvatures(plain))
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-def test_gradient_lowers_to_channels_last_convolutions_only(platform):
+@pytest.mark.parametrize(("platform", "usual"), [("cpu", 2), ("cuda", 1), ("tpu", 1)])
+def test_gradient_lowers_to_channels_last_convolutions_only(platform, usual):
     """Inside a loop, XLA's CPU backend is fast on no other layout. Accelerators get no CPU tricks."""
     images, kernel = draw((2, 8, 8, 4) if platform == "cpu" else (2, 2, 2, 4), (3, 3, 4, 5))
     gradient = jax.jit(jax.grad(lambda x: (convolve(x, kernel, Geometry(padding=SAME)) ** 2).sum()))
     text = gradient.trace(images).lower(lowering_platforms=(platform,)).as_text()
-    assert text.count("stablehlo.convolution") == text.count("[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]") == 2
-    assert "dot_general" not in text
+    assert text.count("stablehlo.convolution") == text.count("]->[b, 0, 1, f]") == 2
+    assert text.count("[b, 0, 1, f]x[0, 1, i, o]->") == usual
+    assert "dot_general" not in text and "stablehlo.case" not in text
 
 
 @pytest.mark.parametrize(
@@ -116,3 +126,16 @@ def test_forward_mode_and_shard_map_with_shared_weights():
         return jax.jvp(layer, (images, kernel), tuple(tangents)), gradient
 
     assert_close(derivatives(convolve), derivatives(plain))
+
+
+def test_a_users_own_flax_layers_are_replaced_and_give_the_same_gradient():
+    def network(kernel, images):
+        maps = nn.max_pool(plain(images, kernel, Geometry((2, 1), SAME)), (3, 3), (2, 2), "SAME")
+        return nn.max_pool(maps, (2, 2), (2, 2)).reshape(len(images), -1)
+
+    images, kernel = draw((2, 9, 8, 4), (3, 3, 4, 5))
+    ours = jax.jit(jax.value_and_grad(lambda x: (ja.Model(network, kernel).logits(x) ** 2).sum()))
+    assert_close(ours(images), jax.jit(jax.value_and_grad(lambda x: (network(kernel, x) ** 2).sum()))(images))
+    text = ours.lower(images).as_text()
+    assert "select_and_scatter" not in text and "[0, 1, o, i]" not in text
+    assert "stablehlo.scatter" not in ours.trace(images).lower(lowering_platforms=("cuda",)).as_text()
