@@ -1,6 +1,7 @@
 """Solve the paper's system, then certify and attack the bundled digits. Pictures go to out/demo."""
 
 import argparse
+import math
 from pathlib import Path
 
 import jax
@@ -13,7 +14,7 @@ from jaxsweep.ui.pages import new_figure, save_figure
 from jaxsweep.ui.terminal import print_table
 from scripts.fronts import points
 
-DIGITS, SHOWN, TAU = 64, 8, 0.6
+DIGITS, SHOWN, TAU, EPSILON = 64, 8, 0.6, 0.1
 
 
 def schedule(key: jax.Array) -> Figure:
@@ -72,12 +73,26 @@ def robustness(key: jax.Array) -> Figure:
     return figure
 
 
+def remedy(key: jax.Array) -> None:
+    images, labels = ja.load_data("digits", limit=DIGITS)
+    rows = []
+    for name, method in (("mnist-mlp", "crown"), ("mnist-certified", "ibp")):
+        model = ja.load_model(name)
+        radius = ja.certify(model, images, labels, math.inf, method=method).radius
+        attacked = ja.attack(key, model, images, labels, ja.PGD(EPSILON, math.inf)).adversarial
+        shares = (model(images).argmax(1) == labels, model(attacked).argmax(1) == labels, radius >= EPSILON)
+        rows.append((name, *(f"{np.mean(share):.0%}" for share in shares)))
+    title = f"Ordinary and certified training: accuracy on {DIGITS} digits at L∞ {EPSILON}"
+    print_table(title, ["model", "clean", "under PGD", "certified"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("out/demo"))
     out, key = parser.parse_args().out, jax.random.key(0)
     save_figure(out / "fronts.png", schedule(key))
     save_figure(out / "digits.png", robustness(key))
+    remedy(key)
     print(f"Wrote {out / 'fronts.png'} and {out / 'digits.png'}")
 
 

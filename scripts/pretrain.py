@@ -22,6 +22,7 @@ from jaxattack.data.downloads import CIFAR10_NAMES, DIGIT_NAMES
 from jaxattack.models.catalogue import IMAGENET, IMAGENET_REPOSITORY, find_card
 from jaxattack.training import trainer as training
 from jaxattack.training.accuracy import accuracy
+from jaxattack.training.robust import robust_accuracy
 from scripts import SHARED
 
 RECIPES: dict[str, dict[str, Any]] = {
@@ -50,6 +51,16 @@ RECIPES: dict[str, dict[str, Any]] = {
         "shift": 1,
         "weight_decay": 0.05,
         "notes": "VGG16's 13 convolutions with a quarter of the channels, and one linear layer as the head.",
+    },
+    "mnist-certified": {
+        "architecture": "cnn4",
+        "data": "MNIST",
+        "robust": "certified",
+        "epsilon": 0.1,
+        "epochs": 24,
+        "learning_rate": 5e-3,
+        "weight_decay": 0.05,
+        "shift": 1,
     },
     "cifar10-vgg16": {
         "architecture": "vgg16",
@@ -128,6 +139,12 @@ def measure(
                 f"{name}: {measured:.2%} of {len(test.labels):,}; its card says {card.accuracy:.2%}",
                 flush=True,
             )
+            if card.recipe and card.robust_accuracy is not None:
+                share, _ = robust_accuracy(
+                    jax.random.key(0), load_model(name), card.recipe, test.images, test.labels
+                )
+                print(f"{name}: {share:.2%} robust; its card says {card.robust_accuracy:.2%}", flush=True)
+                agreed &= abs(share - card.robust_accuracy) < 2.5e-4
             agreed &= abs(measured - (card.accuracy or 0)) < 2.5e-4  # other hardware may flip a near tie
     raise typer.Exit(0 if agreed else 1)
 

@@ -43,14 +43,7 @@ class Propagator:
 
     @classmethod
     def at(cls, network: Network, plan: BoundPlan, point: Array, norm: Norm) -> "Propagator":
-        gains, dual_norms = {network.nodes[0]: jnp.ones(point.shape)}, Values()
-        for node in network.nodes[1:] if norm is not LINF else ():
-            if isinstance(node, Linear) and node.parents[0] in gains:
-                if node.permutes:
-                    gains[node] = node.magnitude(gains[node.parents[0]])
-                elif isinstance(node, WeightedLayer):
-                    dual_norms[node] = node.dual_norms(gains[node.parents[0]], norm)
-        return cls(network, plan, network.at(point), dual_norms)
+        return cls(network, plan, network.at(point), first_layer_norms(network, norm))
 
     @property
     def output(self) -> Array:
@@ -140,6 +133,18 @@ class Propagator:
         else:
             bounds, reached = self.map_rows(crown, rows)
         return jnp.where(jnp.isnan(bounds), jnp.inf, jnp.maximum(-bounds, 0)), reached
+
+
+def first_layer_norms(network: Network, norm: Norm) -> Values:
+    """For layers that read the input itself, each neuron's largest change in the unit L1 or L2 ball."""
+    gains, dual_norms = {network.nodes[0]: jnp.ones(network.nodes[0].shape)}, Values()
+    for node in network.nodes[1:] if norm is not LINF else ():
+        if isinstance(node, Linear) and node.parents[0] in gains:
+            if node.permutes:
+                gains[node] = node.magnitude(gains[node.parents[0]])
+            elif isinstance(node, WeightedLayer):
+                dual_norms[node] = node.dual_norms(gains[node.parents[0]], norm)
+    return dual_norms
 
 
 def in_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:

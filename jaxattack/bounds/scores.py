@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxattack.bounds.classifier import LogitNetwork, checked, logit_network
+from jaxattack.bounds.intervals import interval_lower_bounds
 from jaxattack.bounds.network import Network
 from jaxattack.bounds.plan import BoundOptions, BoundPlan, make_plan
 from jaxattack.bounds.propagation import Propagator, in_full_precision
@@ -14,13 +15,16 @@ from jaxattack.bounds.regions import Interval, Region
 from jaxattack.bounds.rounding import allowance
 from jaxattack.bounds.tight import tight_drops
 from jaxattack.core.model import Model
-from jaxattack.core.norms import Norm
+from jaxattack.core.norms import LINF, Norm
 
 PAIRED_CLASSES = 16  # up to here, probabilities are bounded through the difference of each pair of logits
 
 
 def lower_bounds(propagator: Propagator, rows: Array, region: Region) -> Array:
     """A lower bound of each of rows · output; -inf where there is none."""
+    if propagator.plan.method == "ibp" and region.norm is LINF:
+        point = propagator.centre[propagator.network.nodes[0]]
+        return interval_lower_bounds(propagator.network, point, rows, region)
     layers = propagator.layer_bounds(region, propagator.forward_bounds(region))
     drops, errors = propagator.drops(rows, region, layers)
     if propagator.plan.method == "tight" and propagator.network.activations:

@@ -33,5 +33,5 @@ def command(
         rows.append((name, card.architecture, shape, card.classes, card.data, accuracy))
     print_table("Models", ("name", "architecture", "input", "classes", "data", "test accuracy"), rows)
     for name, card in cards.items():
-        if card.notes:
-            print(f"{name}: {card.notes}")
+        if remarks := f"{card.robustness()} {card.notes}".strip():
+            print(f"{name}: {remarks}")

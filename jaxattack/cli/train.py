@@ -3,13 +3,15 @@
 import dataclasses
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
+from jaxattack.cli.evaluate import parse_norm
 from jaxattack.cli.options import DataOption, DataOptions, with_inputs
 from jaxsweep.errors import InputError
 from jaxsweep.files import to_json
+from jaxsweep.numbers import parse_value
 from jaxsweep.ui.cli import JsonOption, SeedOption
 
 
@@ -24,7 +26,7 @@ def command(
             "--architecture",
             "--arch",
             metavar="NAME",
-            help="mlp-DEPTHxWIDTH, vgg16, cnn7, wide-resnet, resnext or densenet; NAME-WIDTH narrows one.",
+            help="mlp-DEPTHxWIDTH, vgg16, cnn4, cnn7, wide-resnet, resnext or densenet; or NAME-WIDTH.",
         ),
     ] = "mlp-3x1024",
     test_data: Annotated[
@@ -50,6 +52,17 @@ def command(
         list[str] | None,
         typer.Option(metavar="PREFIX", help="Keep these copied layers, such as features/conv1."),
     ] = None,
+    robust: Annotated[
+        Literal["pgd", "certified"] | None,
+        typer.Option(help="Learn from PGD's examples, or from interval bounds."),
+    ] = None,
+    epsilon: Annotated[
+        str | None, typer.Option(metavar="RADIUS", help="With --robust: such as 0.1 or 8/255.")
+    ] = None,
+    norm: Annotated[
+        str, typer.Option(metavar="1|2|inf", help="With --robust: the norm of --epsilon.")
+    ] = "inf",
+    attack_steps: Annotated[int, typer.Option(help="With --robust pgd: gradients for each batch.")] = 7,
     int8: Annotated[
         bool, typer.Option("--int8", help="Store the weights in a quarter of the space.")
     ] = False,
@@ -62,7 +75,8 @@ def command(
     from jaxattack.models.card import Recipe, parse_architecture, read_card
 
     settings = {name: value for name, value in locals().items() if name in Recipe.model_fields}
-    recipe = Recipe.checked(**settings | {"freeze": freeze or ()})
+    threat = {"epsilon": epsilon and parse_value(epsilon), "norm": parse_norm(norm)}
+    recipe = Recipe.checked(**settings | threat | {"freeze": freeze or ()})
     parse_architecture(architecture)
     if out.is_file():
         raise InputError(f"--out {out} is a file, not a folder")
@@ -94,3 +108,5 @@ def command(
     else:
         score = f": {card.accuracy:.2%} of {card.test_images:,} unseen images" if card.test_images else ""
         print(f"{out} holds {architecture}{score}")
+        if card.robust_accuracy is not None:
+            print(card.robustness())

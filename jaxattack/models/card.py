@@ -11,8 +11,18 @@ from jaxsweep.errors import InputError, suggest
 
 CARD_FILE = "card.json"
 WEIGHTS_FILE = "weights.safetensors"
-DEFAULT_WIDTHS = {"mlp": 1024, "vgg16": 64, "cnn7": 64, "wide-resnet": 128, "resnext": 32, "densenet": 32}
+DEFAULT_WIDTHS = {
+    "mlp": 1024,
+    "vgg16": 64,
+    "cnn4": 16,
+    "cnn7": 64,
+    "wide-resnet": 128,
+    "resnext": 32,
+    "densenet": 32,
+}
 DEFAULT_MLP_DEPTH = 3
+
+ROBUST_SETTINGS = {"robust", "epsilon", "norm", "attack_steps"}
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 
@@ -48,6 +58,28 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     flip: bool = False  # mirror half of the images, left to right
     start: str | None = None  # a model whose weights are copied wherever name and shape agree
     freeze: tuple[str, ...] = ()  # beginnings of the names of weights that stay as they start
+    robust: Literal["pgd", "certified"] | None = None
+    epsilon: Annotated[float, Field(gt=0)] | None = None  # the radius to withstand, with pixels in [0, 1]
+    norm: Literal["1", "2", "inf"] = "inf"
+    attack_steps: PositiveInt = 7  # of PGD, for each batch
+
+    @pydantic.field_validator("norm", mode="before")
+    @classmethod
+    def _as_text(cls, norm: Any) -> Any:
+        """JSON has no infinity."""
+        return f"{norm:g}" if isinstance(norm, int | float) else norm
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.robust is None) != (self.epsilon is None):
+            raise ValueError("robust (pgd or certified) and epsilon go together: give both or neither")
+        if self.norm == "inf" and (self.epsilon or 0) >= 0.5:
+            raise ValueError(
+                "epsilon is for pixels in [0, 1], such as 8/255; from 0.5 any image can turn grey"
+            )
+        if self.robust == "certified" and (self.dropout or self.label_smoothing):
+            raise ValueError("certified training has a loss of its own, without dropout or label_smoothing")
+        return self
 
     @classmethod
     def checked(cls, **settings: Any) -> Self:
@@ -74,6 +106,8 @@ class Card(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
     run: str = ""  # a digest of the key, data and settings of the training run
     accuracy: float | None = None  # as stored, on `test_images` images that it was not trained on
     test_images: int = 0
+    robust_accuracy: float | None = None  # within the recipe's ε: certified, or left standing by attacks
+    robust_test_images: int = 0  # the first so many of the test images
     notes: str = ""
 
     @pydantic.model_validator(mode="after")
@@ -84,6 +118,21 @@ class Card(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
         if self.class_names and len(self.class_names) != self.classes:
             raise ValueError(f"{len(self.class_names)} class names for {self.classes} classes")
         return self
+
+    def robustness(self) -> str:
+        """The robust accuracy in words, or nothing."""
+        if self.robust_accuracy is None or not self.recipe:
+            return ""
+        verdict = "are certified" if self.recipe.robust == "certified" else "withstand the attacks"
+        threat = f"L{self.recipe.norm.replace('inf', '∞')} {self.recipe.epsilon:.4g}"
+        return f"{self.robust_accuracy:.2%} of {self.robust_test_images:,} test images {verdict} at {threat}."
+
+    def identity(self) -> str:
+        """The text that tells runs apart. What only robust training uses is no part of an ordinary run's."""
+        unused = set() if self.recipe and self.recipe.robust else ROBUST_SETTINGS
+        return self.model_dump_json(
+            exclude={"robust_accuracy": True, "robust_test_images": True, "recipe": unused}
+        )
 
 
 def read_card(folder: Path) -> Card:

@@ -13,6 +13,7 @@ from jaxattack.core.pooling import max_pool, sum_pool
 from jaxattack.models.card import Card, parse_architecture
 
 VGG_BLOCKS = ((2, 1), (2, 2), (3, 4), (3, 8), (3, 8))  # convolutions, and channels in units of the width
+MOMENTUM = 0.9  # of batch normalisation's stored statistics
 LARGE_LAYER = 2**26  # weights, from which a dense layer is kept from fusing: only the first of VGG16's head
 STRIDED_CNN7_FROM = 56  # pixels: the crop of Xu et al.'s Tiny ImageNet version, whose last layer has stride 2
 VGG_DENSE_HEAD_FROM = 224  # pixels; smaller images get an average and one linear layer instead
@@ -44,7 +45,7 @@ def _pool_2x2(maps: Array) -> tuple[Pair, Geometry]:
 
 
 def _batch_norm_relu(maps: Array, training: bool) -> Array:
-    return nn.relu(nn.BatchNorm(use_running_average=not training, momentum=0.9)(maps))
+    return nn.relu(nn.BatchNorm(use_running_average=not training, momentum=MOMENTUM)(maps))
 
 
 class NoFeatures(nn.Module):
@@ -68,6 +69,16 @@ class VGG16(nn.Module):
                 # ReLU and max-pooling commute; pooling first leaves a quarter of the ReLUs.
                 maps = nn.relu(max_pool(maps, *_pool_2x2(maps)) if layer == layers else maps)
         return maps.mean((1, 2)) if self.average else maps
+
+
+class CNN4(nn.Module):
+    """Two strided convolutions, as in the small networks of verification benchmarks."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self, maps: Array, training: bool) -> Array:
+        return nn.relu(Conv(2 * self.width, 3, 2)(nn.relu(Conv(self.width, 5, 2)(maps))))
 
 
 class CNN7(nn.Module):
@@ -181,6 +192,8 @@ def build_network(card: Card) -> FlaxClassifier:
     elif family == "vgg16":
         small = min(card.input_shape[:2]) < VGG_DENSE_HEAD_FROM
         features, hidden = VGG16(width, average=small), () if small else (64 * width,) * 2
+    elif family == "cnn4":
+        features, hidden = CNN4(width), (8 * width,)
     else:
         families = {"cnn7": CNN7, "wide-resnet": WideResNet, "resnext": ResNeXt, "densenet": DenseNet}
         features, hidden = families[family](width), (512,)

@@ -10,11 +10,16 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array, lax
 
 from jaxattack.core.inputs import as_pixels
+from jaxattack.core.model import Model, search_precision
+from jaxattack.core.norms import Norm
 from jaxattack.models.card import Recipe
-from jaxattack.models.networks import FlaxClassifier
+from jaxattack.models.networks import MOMENTUM, FlaxClassifier
+from jaxattack.models.restoring import Inference
+from jaxattack.training import robust
 from jaxsweep.pytree import PyTree
 
 FEATURES = "params/features/"
+LARGEST_GRADIENT = 10.0  # in certified training, as in Shi et al. 2021
 WARM_UP = 0.1  # share of the steps
 
 
@@ -37,7 +42,13 @@ def learns_features(learned: dict[str, Any]) -> bool:
 def _optimizer(recipe: Recipe) -> optax.GradientTransformation:
     """AdamW at rate 1; `step` scales its updates, so that the length of a run is not compiled in."""
     only_kernels = functools.partial(jax.tree.map, lambda leaf: leaf.ndim > 1)
-    return optax.adamw(1.0, weight_decay=recipe.weight_decay, mask=only_kernels)
+    adamw = optax.adamw(1.0, weight_decay=recipe.weight_decay, mask=only_kernels)
+    # Wide intervals give gradients that would blind Adam for thousands of steps.
+    return (
+        optax.chain(optax.clip_by_global_norm(LARGEST_GRADIENT), adamw)
+        if recipe.robust == "certified"
+        else adamw
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("network", "recipe", "extracted"), donate_argnames="state")
@@ -66,15 +77,39 @@ def step(
         features = inputs if extracted else bound.extract(inputs, training=learns_features(state.learned))
         return bound.decide(features, training=True)
 
-    def loss(learned: dict[str, Array]) -> tuple[Array, Any]:
-        variables = unflatten_dict(frozen | learned | state.statistics, sep="/")
-        logits, changed = network.apply(
-            variables, method=forward, rngs={"dropout": dropout_key}, mutable=["batch_stats"]
-        )
-        wanted = optax.smooth_labels(jax.nn.one_hot(labels, network.head.classes), recipe.label_smoothing)
-        return optax.softmax_cross_entropy(logits, wanted).mean(), flatten_dict(changed, sep="/")
+    def as_model(weights: dict[str, Array]) -> Model:
+        return Model(Inference(network), unflatten_dict(frozen | weights, sep="/"))
 
-    with jax.default_matmul_precision("default"):  # training may use an accelerator's faster products
+    def run(weights: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+        """The logits in training mode, and the statistics that this batch leaves."""
+        variables, rngs = as_model(weights).params, {"dropout": dropout_key}
+        logits, changed = network.apply(variables, method=forward, rngs=rngs, mutable=["batch_stats"])
+        return logits, flatten_dict(changed, sep="/")
+
+    def plain_loss(learned: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+        logits, statistics = run(learned | state.statistics)
+        wanted = optax.smooth_labels(jax.nn.one_hot(labels, network.head.classes), recipe.label_smoothing)
+        return optax.softmax_cross_entropy(logits, wanted).mean(), statistics
+
+    def certified_loss(learned: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+        batch = statistics = state.statistics
+        if statistics and learns_features(learned):
+            # Intervals are normalised by the clean batch's statistics (Shi et al. 2021). An update of
+            # stored zeros gives those, times 1 - MOMENTUM.
+            update = run(learned | optax.tree.zeros_like(statistics))[1]
+            batch = optax.tree.scale(1 / (1 - MOMENTUM), update)
+            statistics = optax.tree.add_scale(update, MOMENTUM, statistics)
+        return robust.certified_loss(as_model(learned | batch), inputs, labels, epsilon, norm), statistics
+
+    epsilon, norm = robust.ramped(recipe.epsilon or 0, progress), Norm.of(float(recipe.norm))
+    loss = certified_loss if recipe.robust == "certified" else plain_loss
+    # Training may use an accelerator's faster products, but bounds refuse them.
+    with search_precision("highest" if recipe.robust == "certified" else "default"):
+        if recipe.robust == "pgd":
+            current, attack_key = as_model(state.learned | state.statistics), jax.random.fold_in(key, 2)
+            inputs = robust.worst_images(
+                attack_key, current, inputs, labels, epsilon, norm, recipe.attack_steps
+            )
         (value, statistics), gradient = jax.value_and_grad(loss, has_aux=True)(state.learned)
     updates, optimizer = _optimizer(recipe).update(gradient, state.optimizer, state.learned)
     rate = optax.warmup_cosine_decay_schedule(0.0, recipe.learning_rate, WARM_UP, 1.0)(progress)

@@ -26,6 +26,7 @@ from jaxattack.models.storage import Weights
 from jaxattack.training import stepping
 from jaxattack.training.accuracy import accuracy
 from jaxattack.training.checkpoints import CHECKPOINT_FILE, claimed, is_finished, resume, save_checkpoint
+from jaxattack.training.robust import narrowed, robust_accuracy
 from jaxsweep.errors import InputError
 from jaxsweep.files import StrPath, write_json
 from jaxsweep.interrupts import deferred_interrupt
@@ -55,7 +56,8 @@ def train(
 
     Args:
         key: decides the initial weights, the order of the images and the augmentation.
-        architecture: "mlp-DEPTHxWIDTH", "vgg16", "cnn7", "wide-resnet", "resnext" or "densenet".
+        architecture: "mlp-DEPTHxWIDTH", "vgg16", "cnn4",
+            "cnn7", "wide-resnet", "resnext" or "densenet".
             "NAME-WIDTH", such as "vgg16-16", sets the width.
         images: (N, H, W, C), as floats in [0, 1] or as uint8.
         labels: (N,) class indices.
@@ -69,6 +71,9 @@ def train(
         progress: show progress on standard error.
         **settings: the fields of `Recipe`: epochs, batch_size, learning_rate, head_rate_factor,
             weight_decay, label_smoothing, dropout, shift, flip, start and freeze.
+            With `robust="pgd"` it learns from PGD's examples (`attack_steps` gradients each), and with
+            `robust="certified"` from interval bounds, within `epsilon` in `norm` (1, 2 or, by default,
+            `math.inf`). The card then has the robust accuracy on `test` too.
 
     Returns:
         The trained `Model`, which normalises its own input.
@@ -94,7 +99,7 @@ def train(
         recipe=recipe,
     )
     # All that decides the result, so that only the same run is resumed.
-    identity = digest + labels.tobytes() + _key_words(key).tobytes() + card.model_dump_json().encode()
+    identity = digest + labels.tobytes() + _key_words(key).tobytes() + card.identity().encode()
     run = hashlib.sha256(identity).hexdigest()[:16]
     card = card.model_copy(update={"run": run, "data": data, "notes": notes})
     if test is not None:  # a mistake here must not wait for the end of the run
@@ -111,6 +116,9 @@ def train(
         if test is not None:
             measured = accuracy(model, *test, progress=progress)
             card = card.model_copy(update={"accuracy": measured, "test_images": len(test[0])})
+        if test is not None and recipe.robust:
+            share, count = robust_accuracy(key, model, recipe, *test)
+            card = card.model_copy(update={"robust_accuracy": share, "robust_test_images": count})
         storage.write_arrays(folder / WEIGHTS_FILE, stored)
         write_json(folder / CARD_FILE, card.model_dump())
         (folder / CHECKPOINT_FILE).unlink()
@@ -161,6 +169,7 @@ def _initialise(key: Array, network: FlaxClassifier, input_shape: tuple[int, ...
 def _initial_weights(key: Array, card: Card, recipe: Recipe) -> tuple[dict[str, Array], ...]:
     """The weights to learn, the frozen ones, and the statistics of batch normalisation."""
     weights = _initialise(key, build_network(card), card.input_shape)
+    weights = narrowed(weights) if recipe.robust == "certified" else weights
     copied = {}
     if recipe.start:
         given = catalogue.find_weights(recipe.start)
@@ -204,7 +213,8 @@ def _fit(
         print(f"Resuming after step {done:,} of {steps:,}", file=sys.stderr)
 
     # Frozen features of unchanged images are the same in every epoch.
-    extracted = bool(frozen) and not (recipe.shift or recipe.flip or stepping.learns_features(learned))
+    changed = recipe.shift or recipe.flip or recipe.robust
+    extracted = bool(frozen) and not (changed or stepping.learns_features(learned))
     if extracted:
         variables = unflatten_dict(frozen | state.statistics, sep="/")
         label, extract = "Features" if progress else "", functools.partial(_extract, network, variables)

@@ -19,6 +19,7 @@ LEAST_ACCURACY = {
     "mnist-mlp": 0.98,
     "cifar10-mlp-6x1024": 0.50,
     "mnist-vgg16": 0.99,
+    "mnist-certified": 0.97,
     "cifar10-vgg16": 0.90,
     "tiny-imagenet-vgg16": 0.40,
 }
@@ -115,6 +116,15 @@ def test_bundled_models_score_what_their_cards_say(shared, name, count):
     measured = accuracy(ja.load_model(name), *ja.load_data(shared / "data/cifar10_test.npz", limit=count))
     assert measured == pytest.approx(
         catalogue.find_card(name).accuracy, abs=3e-4 if count == 10_000 else 0.08
+    )
+
+
+def test_the_certified_network_is_certified_on_the_bundled_digits():
+    radius = ja.certify(
+        ja.load_model("mnist-certified"), *ja.load_data("digits"), np.inf, method="ibp"
+    ).radius
+    assert np.mean(radius >= 0.1) == pytest.approx(
+        catalogue.find_card("mnist-certified").robust_accuracy, abs=0.04
     )
 
 

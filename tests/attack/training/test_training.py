@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 import signal
 import subprocess
@@ -6,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -13,7 +15,8 @@ from flax.traverse_util import flatten_dict
 
 import jaxattack as ja
 from jaxattack.data.splitting import open_for_training
-from jaxattack.models.card import read_card
+from jaxattack.models.card import Recipe, read_card
+from jaxattack.models.networks import Conv, FlaxClassifier, Head
 from jaxattack.models.storage import read_arrays
 from jaxattack.training import stepping
 from jaxattack.training import trainer as training
@@ -116,6 +119,8 @@ def test_augmentation_draws_every_shift_and_mirror():
         ("mlp-2x4", {"start": "mnist-mlp"}, "no layer of mnist-mlp fits"),
         ("mlp-2x4", {"freeze": ["head"]}, "can't freeze"),
         ("mlp-2x4", {"learning_rate": 1e30}, "not finite"),
+        ("mlp-2x4", {"robust": "pgd"}, "epsilon go together"),
+        ("mlp-2x4", {"robust": "certified", "epsilon": 8}, "8/255"),
     ],
 )
 def test_bad_settings_are_named(bars, architecture, settings, message):
@@ -163,3 +168,63 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path, bars, capsys):
     model = ja.train(jax.random.key(0), "mlp-2x4", *bars, batch_size=20, int8=True, out=folder, progress=True)
     assert "Resuming after step 7 " in capsys.readouterr().err
     np.testing.assert_allclose(model(bars[0][:4]), np.load(stored / "int8/scores.npy"), atol=1e-2)
+
+
+def test_certified_training_certifies_what_plain_training_does_not(tmp_path, bars):
+    images, labels = bars
+    settings = {"epochs": 40, "batch_size": 20, "learning_rate": 0.01, "test": (images[60:], labels[60:])}
+    robust = {"robust": "certified", "epsilon": 0.15, "norm": math.inf, "out": tmp_path}
+    models = [
+        ja.train(jax.random.key(0), "cnn4-4", images[:60], labels[:60], **settings, **more)
+        for more in ({}, robust)
+    ]
+    # The radii come from `Propagator`, which shares no loop with the bounds of training.
+    radii = [ja.certify(model, *settings["test"], math.inf, method="ibp").radius for model in models]
+    plain, trained = np.mean(np.array(radii) >= 0.15, 1)
+    card = read_card(tmp_path)
+    assert plain <= 0.3 and 0.8 <= trained == card.robust_accuracy
+    assert "of 20 test images are certified at L∞ 0.15" in card.robustness()
+
+
+def test_adversarial_training_gives_up_a_feature_that_an_attack_can_flip():
+    """One pixel tells the class in 9 images of 10; all the others tell it always, but only faintly."""
+    labels = np.arange(200) % 2
+    images = 0.45 + 0.1 * np.broadcast_to(labels[:, None, None, None], (200, 8, 8, 1))
+    images[:, 0, 0, 0] = labels ^ (np.arange(200) < 20)
+    settings = {"epochs": 20, "batch_size": 20, "learning_rate": 0.01}
+    broken = []
+    for more in ({}, {"robust": "pgd", "epsilon": 0.1, "attack_steps": 2}):
+        model = ja.train(jax.random.key(0), "mlp-1x1", images, labels, **settings, **more)
+        result = ja.attack(jax.random.key(0), model, images[20:], labels[20:], ja.PGD(0.1, math.inf))
+        broken.append(np.mean(np.argmax(model(result.adversarial), 1) != labels[20:]))
+    assert broken == [1, 0]
+
+
+class Normalised(nn.Module):
+    @nn.compact
+    def __call__(self, maps, training):
+        return nn.relu(nn.BatchNorm(not training, momentum=0.9)(Conv(2)(maps)))
+
+
+def test_the_certified_loss_at_radius_0_is_the_plain_one_under_batch_normalisation():
+    network = FlaxClassifier(Normalised(), Head((5,), 3, 0.0), (0.5,), (0.3,))
+    images = np.random.default_rng(0).random((6, 4, 4, 1), np.float32)
+    weights = flatten_dict(jax.device_get(jax.jit(network.init)(jax.random.key(0), images)), sep="/")
+    learned = {name: array for name, array in weights.items() if name.startswith("params")}
+    statistics = {name: array for name, array in weights.items() if name not in learned}
+
+    def step(progress, **settings):
+        recipe = Recipe(**settings)
+        arguments = (
+            jax.random.key(0),
+            stepping.start_state(learned, statistics, recipe),
+            {},
+            images,
+            np.arange(6) % 3,
+        )
+        state, loss = stepping.step(*arguments, progress, network=network, recipe=recipe, extracted=False)
+        return np.concatenate([loss[None], *state.statistics.values()])
+
+    plain, robust = step(0.0), {"robust": "certified", "epsilon": 0.1, "norm": 2}
+    np.testing.assert_allclose(step(0.0, **robust), plain, rtol=1e-3)
+    assert step(1.0, **robust)[0] > 1.05 * plain[0]
