@@ -58,24 +58,26 @@ class Inputs(DataOptions):
         str,
         typer.Option(
             metavar="SOURCE",
-            help="A name from `jaxattack models`, a trained folder, FILE.onnx or module:function.",
+            help="A name from `jaxattack models`, a trained folder, FILE.onnx, timm/NAME or FILE.py:NAME.",
         ),
     ] = DEFAULT_MODEL
     data: DataOption = DEFAULT_DATA
     layout: Annotated[
         Literal["nchw", "nhwc"] | None,
         typer.Option(
-            case_sensitive=False, help="ONNX: channels first or last, if the file does not show it."
+            case_sensitive=False, help="ONNX, PyTorch: channels first or last, if the file does not show it."
         ),
     ] = None
     input_range: Annotated[
-        int | None, typer.Option(metavar="1|255", help="ONNX: white's value, if the file does not show it.")
+        int | None, typer.Option(metavar="1|255", help="ONNX, PyTorch: white's value, if it does not show.")
     ] = None
     mean: Annotated[
-        str | None, typer.Option(metavar="R,G,B", help="ONNX: subtract this from pixels in [0, 1] first.")
+        str | None,
+        typer.Option(metavar="R,G,B", help="ONNX, PyTorch: subtract this from pixels in [0, 1] first."),
     ] = None
     deviation: Annotated[
-        str | None, typer.Option("--deviation", "--std", metavar="R,G,B", help="ONNX: then divide by this.")
+        str | None,
+        typer.Option("--deviation", "--std", metavar="R,G,B", help="ONNX, PyTorch: then divide by this."),
     ] = None
     onnx_output: Annotated[
         str | None,

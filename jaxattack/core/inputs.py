@@ -1,6 +1,6 @@
 """Checks of the images and labels that users pass."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,14 @@ from jaxsweep.errors import InputError
 LEVELS = 255
 ROUNDING = 1e-5  # how far outside [0, 1] a float may lie and still count as 0 or 1
 CHANNELS = (1, 3, 4)
+
+
+class DataHints(NamedTuple):
+    """How a model's authors prepare photos and name classes. `load_data(..., model=)` follows it."""
+
+    resize: int | tuple[int, int]  # the shorter side, or (height, width), before the centre is cut out
+    interpolation: str  # one of Pillow's filters, such as "bicubic"
+    class_aliases: tuple[tuple[str, ...], ...] | None = None  # further names of each class, such as n01440764
 
 
 def as_pixels(images: Any) -> Any:

@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array
 
 from jaxattack.core.graph import before_softmax
-from jaxattack.core.inputs import as_images, as_pixels
+from jaxattack.core.inputs import DataHints, as_images, as_pixels
+from jaxattack.core.layers import fastest_form
 from jaxsweep.errors import InputError
 from jaxsweep.pytree import PyTree, static
 
@@ -47,6 +48,7 @@ class Model(PyTree):
         key: makes it a random model, which is called as `apply(params, images, key)`. Each call gets a key
             of its own, derived from this one and the images.
         whole_levels: whether it can take only 8-bit images, so that attacks search among those.
+        data_hints: how its authors scale photos and name its classes, for `load_data`.
 
     >>> import numpy as np, jaxattack as ja
     >>> model = ja.Model(lambda weights, images: images.mean((1, 2)) @ weights, np.ones((3, 10)))
@@ -62,6 +64,7 @@ class Model(PyTree):
     probabilities: bool | None = static(None)
     key: Array | None = None
     whole_levels: bool = static(False)
+    data_hints: DataHints | None = static(None)
 
     def __post_init__(self) -> None:
         if not callable(self.apply):
@@ -78,7 +81,7 @@ class Model(PyTree):
     def logits(self, images: Array) -> Array:
         """Logits (N, classes) of float images, with no final softmax or sigmoid, in full float32."""
         with jax.default_matmul_precision(_precision.get()):
-            scores = before_softmax(self._apply, images)
+            scores = before_softmax(self._apply, images, fastest_form)
         return to_logits(as_scores(scores, len(images)).astype(jnp.float32), bool(self.probabilities))
 
     def _apply(self, images: Array) -> Array:
@@ -116,6 +119,7 @@ class BlackBox:
     probabilities: bool | None = None
     random: bool = False
     whole_levels: bool = False
+    data_hints: DataHints | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.predict):

@@ -83,7 +83,8 @@ def open_data(
         raise InputError(f"limit must be a whole number from 1, not {limit!r}")
     if split not in ("train", "test"):
         raise InputError(f"split must be 'train' or 'test', not {split!r}")
-    fit = Fit(as_size("resize", resize), as_size("crop", crop), getattr(model, "input_shape", None))
+    hints = getattr(model, "data_hints", None)
+    fit = Fit(as_size("resize", resize), as_size("crop", crop), getattr(model, "input_shape", None), hints)
     mapping = (
         classes
         if classes is None or (isinstance(classes, str) and classes in ORDERS)
@@ -92,7 +93,8 @@ def open_data(
     name = os.fspath(source)
     found = _find(name, Path(labels).expanduser() if labels else None, split, fit.shape, limit)
     with naming(name):
-        outputs, class_names, order = number_labels(found, mapping, getattr(model, "class_names", None))
+        known, aliases = getattr(model, "class_names", None), hints and hints.class_aliases
+        outputs, class_names, order = number_labels(found, mapping, known, aliases)
     rows = np.arange(len(outputs))[:limit]
     if found.by_class:
         rows = np.sort(np.argsort(rank_in_class(outputs), kind="stable")[:limit])

@@ -87,11 +87,15 @@ def _pair(cells: list[str], place: str) -> tuple[str, str]:
 
 
 def number_labels(
-    found: RawData, mapping: dict[str, int] | str | None, model_names: Sequence[str] | None
+    found: RawData,
+    mapping: dict[str, int] | str | None,
+    model_names: Sequence[str] | None,
+    aliases: Sequence[Sequence[str]] | None = None,
 ) -> tuple[np.ndarray, tuple[str, ...] | None, ClassOrder]:
     """Labels as outputs, the names of the outputs, and how they were numbered.
 
     A name is looked up in `mapping`, else among the model's or the file's names, else read as a number.
+    `aliases` holds further names for each of the model's.
     In place of a mapping there may stand one of `ORDERS`.
     """
     labels, own = found.labels, found.class_names
@@ -112,7 +116,8 @@ def number_labels(
         used = list(map(str, values)) if numeric and not found.by_class else used
         mapping = {name: output for output, name in enumerate(sorted(set(used)))}
     if mapping is None and known and labels.dtype.kind in "US" and (not numeric or _among(used, known)):
-        mapping = read_classes(list(known))
+        names: Any = [[name, *others] for name, others in zip(known, aliases)] if aliases else list(known)
+        mapping = read_classes(names)
     if mapping and not (numeric and mapping.keys().isdisjoint(used)):
         return _look_up(used, mapping)[rows], _names(mapping), how
     if numeric:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jaxattack.core.inputs import as_images
+from jaxattack.core.inputs import DataHints, as_images
 from jaxattack.data import photos
 from jaxattack.data.dataset import Entry, LazyImages
 from jaxsweep.errors import InputError
@@ -50,12 +50,20 @@ class Fit:
     resize: int | Pair | None
     crop: int | Pair | None
     shape: tuple[int, ...] | None  # the model's (H, W, C)
+    hints: DataHints | None = None  # which hold for photos, where no size is given
 
     def apply(self, images: np.ndarray | list[Entry], rows: np.ndarray) -> tuple[Images, str]:
         """The chosen rows at one size, and a note if they were resized unasked."""
         if isinstance(images, np.ndarray):
             return self._arrays(_pixels(images[: len(rows)])), ""
-        return self._photos([images[row] for row in rows])
+        entries = [images[row] for row in rows]
+        if self.hints and self.shape and not (self.resize or self.crop):
+            resize, interpolation, _ = self.hints
+            own = dataclasses.replace(self, resize=resize, crop=(self.shape[0], self.shape[1]))
+            return own._photos(entries)[
+                0
+            ], f"The photos got the model's own resize ({resize}, {interpolation}) and crop"
+        return self._photos(entries)
 
     def _arrays(self, images: Images) -> Images:
         if not (self.resize or self.crop):
@@ -115,4 +123,5 @@ class Fit:
         top, left = round((height - size[0]) / 2), round((width - size[1]) / 2)
         # Scaling only the part that is kept also keeps a long, thin image from growing huge.
         box = np.array([(left, top), (left + size[1], top + size[0])]) * image.size / (width, height)
-        return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR, tuple(box.flat)))
+        method = Image.Resampling[self.hints.interpolation.upper() if self.hints else "BILINEAR"]
+        return np.asarray(image.resize(size[::-1], method, tuple(box.flat)))

@@ -13,7 +13,8 @@ import numpy as np
 from jaxattack.core.inputs import LEVELS, as_labels
 from jaxattack.data import in_memory, open_data
 from jaxattack.models.catalogue import find_card
-from jaxattack.models.loading import kind_of, load_model
+from jaxattack.models.hub import is_timm
+from jaxattack.models.loading import find_object, from_object, is_torch_module, kind_of, load_model
 from jaxsweep.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,8 +46,14 @@ def open_subject(
         described = find_card(source)
     elif kind == "onnx":
         described, range_unknown, notes = _describe_onnx(source, **onnx_options)
-    else:
+    elif kind == "timm":
         described = model = load_model(source, **onnx_options)
+    elif is_torch_module(found := find_object(source)) and not is_timm(found):
+        described = types.SimpleNamespace(input_shape=None)  # it is converted at the data's size
+        range_unknown = not onnx_options.keys() & {"input_range", "mean", "deviation"}
+        notes += ["The module gets pixels in [0, 1]; see --input-range, --mean"] * range_unknown
+    else:
+        described = model = from_object(found, source, **onnx_options)
     data = open_data(data_name, model=described, **data_options)
     if described.input_shape and data.images.shape[1:] != tuple(described.input_shape):
         raise InputError(
@@ -54,10 +61,12 @@ def open_subject(
             f"{data.images.shape[1:]}: choose other --data, or use --resize or --crop"
         )
     images = in_memory(data)
+    if kind == "python" and not model:
+        model = from_object(found, source, input_shape=images.shape[1:], **onnx_options)
     model = model or load_model(source, **onnx_options)
     if channels == "bgr":
         model = _blue_first(model, images.shape[3])
-    order_unknown = channels is None and kind != "card" and images.shape[3] == 3
+    order_unknown = channels is None and kind not in ("card", "timm") and images.shape[3] == 3
     notes += ["The model gets its channels as RGB; see --channels"] * order_unknown
 
     from jaxattack.core.model import Model
@@ -94,7 +103,7 @@ def open_subject(
             functools.partial(open_data, data_name, model=described, **data_options) if numbered else None
         )
         _stop_for_better(subject, readings if free else [], reopen)
-        _stop_near_chance(subject, kind == "onnx")
+        _stop_near_chance(subject, kind == "onnx" or range_unknown)
     _report(subject)
     return subject
 

@@ -43,6 +43,17 @@ def find_weights(source: str, prefix: str = "") -> Weights:
     return (find_weights(base, "params/features") if base else {}) | weights
 
 
+def download(repository: str, name: str) -> Path:
+    """A file from the Hugging Face Hub, or from its cache."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, name))
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"can't download {name} of {repository} from Hugging Face: {reason}") from None
+
+
 def _folder(source: str) -> Path:
     if source == IMAGENET:
         return _imagenet_folder()
@@ -52,14 +63,8 @@ def _folder(source: str) -> Path:
 def _imagenet_folder() -> Path:
     folder = cache_folder() / "models" / IMAGENET
     if not (folder / CARD_FILE).is_file():
-        from huggingface_hub import hf_hub_download
-
-        try:
-            download = hf_hub_download(IMAGENET_REPOSITORY, "model.safetensors")
-        except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-            reason = str(error).partition("\n")[0]
-            raise InputError(f"can't download {IMAGENET_REPOSITORY} from Hugging Face: {reason}") from None
-        write_arrays(folder / WEIGHTS_FILE, convert_timm_vgg16(read_arrays(Path(download))[0]))
+        theirs, _ = read_arrays(download(IMAGENET_REPOSITORY, "model.safetensors"))
+        write_arrays(folder / WEIGHTS_FILE, convert_timm_vgg16(theirs))
         write_json(folder / CARD_FILE, IMAGENET_CARD.model_dump())
     return folder
 

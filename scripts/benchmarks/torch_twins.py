@@ -1,5 +1,7 @@
 """The benchmarked models as PyTorch modules with the same weights, for the peers. They take (N, C, H, W)."""
 
+import itertools
+
 import numpy as np
 import onnx
 import torch
@@ -31,8 +33,9 @@ def mlp(name):
 class ResNet20(nn.Module):
     """With batch normalisation folded into the convolutions, as in the ONNX file."""
 
-    def __init__(self):
+    def __init__(self, layout=torch.channels_last):
         super().__init__()
+        self.layout = layout
         graph = onnx.load(RESNET).graph
         arrays = {tensor.name: tensor for tensor in graph.initializer}
         arrays |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
@@ -49,7 +52,7 @@ class ResNet20(nn.Module):
 
     def forward(self, images):
         images = images.flatten(1).view(images.shape)  # torchattacks needs a contiguous gradient
-        maps = ((images - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
+        maps = ((images - self.mean) / self.deviation).contiguous(memory_format=self.layout)
         maps = functional.conv2d(maps, *self.convolutions[0], padding=1).relu_()
         for first, second in zip(self.convolutions[1::2], self.convolutions[2::2]):
             added = len(first[0]) - maps.shape[1]
@@ -58,6 +61,31 @@ class ResNet20(nn.Module):
                 maps = functional.pad(maps[:, :, ::2, ::2], (0, 0, 0, 0, added // 2, added // 2))
             maps = (functional.conv2d(inner, *second, padding=1) + maps).relu_()
         return functional.linear(maps.mean((2, 3)), *self.head)
+
+
+class _Residual(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = outputs // inputs
+        first, second = _normalised(inputs, outputs, 3, stride), _normalised(outputs, outputs, 3, 1)
+        self.inner = nn.Sequential(first, nn.ReLU(True), second)
+        self.shortcut = _normalised(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, maps):
+        return (self.inner(maps) + self.shortcut(maps)).relu_()
+
+
+def _normalised(inputs, outputs, size, stride):
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
+    )
+
+
+def random_resnet18():
+    """Weights don't change the time, and random ones need no download."""
+    blocks = [_Residual(*pair) for pair in itertools.pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))]
+    stem = _normalised(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000))
 
 
 def twin(source):

@@ -22,6 +22,7 @@ def load_onnx(
     deviation: float | Sequence[float] | None = None,
     output: str | None = None,
     black_box: bool | None = None,
+    content: bytes | None = None,
 ) -> "Model | BlackBox":
     """A model that takes (N, H, W, C) pixels in [0, 1], whatever the file's own conventions are.
 
@@ -31,8 +32,9 @@ def load_onnx(
     output: the name of the scores, where there are several outputs.
     black_box: True runs the file in onnxruntime and False never does. By default that happens only if
         the importer lacks an operation or a form of one, which the `BlackBox` then names.
+    content: the file's bytes, if it is not on disk.
     """
-    file = read_model(path)
+    file = read_model(path, content)
     graph = read_graph(path, output, file)
     conventions = read_conventions(graph, layout, input_range, mean, deviation)
     name = path.name

@@ -100,10 +100,24 @@ def read_conventions(
     if len(declared) == 4 and not flat:
         layout = layout or _layout(graph, declared)
 
-    if input_range not in (None, 1, 255):
-        raise InputError(f"input_range must be 1 or 255, not {input_range!r}")
     normalised = mean is not None or deviation is not None
-    white = input_range or (1 if normalised else _input_range(graph))
+    white = input_range if input_range is not None else 1 if normalised else _input_range(graph)
+    scale, offset = pixel_scaling(1 if white is None else white, mean, deviation)
+    offset = (-128.0,) if graph.input_dtype == np.int8 else offset
+    if graph.input_dtype.kind in "iu" and (normalised or white != 255):
+        raise InputError(
+            f"{graph.name} takes whole pixel levels ({graph.input_dtype}), so nothing can scale them"
+        )
+    # Such a file scales by the range of its batch, which would make an image's scores depend on the others.
+    alone = any(node.operation == "DynamicQuantizeLinear" for node in graph.nodes)
+    batch = declared[0] or (1 if alone else None)
+    return Conventions(layout, declared[1:], flat, batch, scale, offset, white is None)
+
+
+def pixel_scaling(white: float, mean: Any, deviation: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Each channel's scale and offset of `white * (pixels - mean) / deviation`."""
+    if white not in (1, 255):
+        raise InputError(f"input_range must be 1 or 255, not {white!r}")
     try:
         mean, deviation = np.broadcast_arrays(
             np.ravel(0.0 if mean is None else mean).astype(float),
@@ -119,18 +133,7 @@ def read_conventions(
             f"mean is of pixels in [0, 1], whatever the input range: if yours is in 0-255, give {advice}, "
             "and either divide the deviation by 255 too or add --input-range 255"
         )
-    scale = (white or 1) / deviation
-    offset = -mean * scale - (128 if graph.input_dtype == np.int8 else 0)
-    if graph.input_dtype.kind in "iu" and (normalised or white != 255):
-        raise InputError(
-            f"{graph.name} takes whole pixel levels ({graph.input_dtype}), so nothing can scale them"
-        )
-    # Such a file scales by the range of its batch, which would make an image's scores depend on the others.
-    alone = any(node.operation == "DynamicQuantizeLinear" for node in graph.nodes)
-    batch = declared[0] or (1 if alone else None)
-    return Conventions(
-        layout, declared[1:], flat, batch, tuple(scale.tolist()), tuple(offset.tolist()), white is None
-    )
+    return tuple((white / deviation).tolist()), tuple((-mean * (white / deviation)).tolist())
 
 
 def _is_flattened_vector(graph: OnnxGraph, sides: tuple[int | None, ...]) -> bool:

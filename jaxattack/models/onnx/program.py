@@ -80,7 +80,8 @@ def as_model(graph: OnnxGraph, conventions: Conventions, name: str) -> Model:
     digest = hashlib.sha256(repr((dataclasses.replace(graph, name="", constants={}), constants)).encode())
     program = Program(graph, conventions, digest.hexdigest())
     _try_out(program, weights)
-    return Model(program, jax.device_put(weights), conventions.shape, name=name)
+    whole = graph.input_dtype.kind in "iu"
+    return Model(program, jax.device_put(weights), conventions.shape, name=name, whole_levels=whole)
 
 
 def _try_out(program: Program, weights: dict[str, np.ndarray]) -> None:

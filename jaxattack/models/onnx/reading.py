@@ -42,10 +42,10 @@ class OnnxGraph:
     opset: int
 
 
-def read_model(path: Path) -> onnx.ModelProto:
+def read_model(path: Path, content: bytes | None = None) -> onnx.ModelProto:
     """The file with its external weights read in, its functions inlined, and no closing ZipMap."""
     try:
-        model = onnx.load(path, "protobuf", load_external_data=False)
+        model = onnx.load_from_string(content or path.read_bytes())
     except DecodeError:
         model = onnx.ModelProto()
     if not model.graph.node or not model.graph.output:

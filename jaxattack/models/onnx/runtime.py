@@ -33,4 +33,4 @@ def as_black_box(file: onnx.ModelProto, graph: OnnxGraph, conventions: Conventio
         inputs = (np.rint(inputs) if graph.input_dtype.kind in "iu" else inputs).astype(graph.input_dtype)
         return map_batches(run, inputs, conventions.batch or len(inputs), pad=True)
 
-    return BlackBox(predict, conventions.shape, name=name)
+    return BlackBox(predict, conventions.shape, name=name, whole_levels=graph.input_dtype.kind in "iu")

@@ -362,3 +362,17 @@ def test_a_linear_classifier_from_scikit_learn_with_its_zipmap(tmp_path, black_b
     np.testing.assert_allclose(
         ja.load_model(tmp_path / "net.onnx", black_box=black_box)(IMAGES[..., :1]), wanted, atol=1e-6
     )
+
+
+@pytest.mark.parametrize("black_box", [False, True])
+def test_examples_for_a_file_with_uint8_input_have_whole_levels(tmp_path, black_box):
+    add = Builder()
+    scores = add("MatMul", add("Flatten", add("Cast", "x", to=1)), add.random(126, 3) / 255)
+    path = add.save(tmp_path / "net.onnx", [scores], ("n", 7, 6, 3), dtype=onnx.TensorProto.UINT8)
+    model, images = ja.load_model(path, black_box=black_box), np.rint(IMAGES * 255).astype(np.uint8)
+    labels = run(path, images).argmax(1)
+    method = ja.Square(0.3, np.inf, 200) if black_box else ja.PGD(0.3, np.inf)
+    result = ja.attack(jax.random.key(0), model, images, labels, method)
+    levels = result.adversarial * 255
+    np.testing.assert_allclose(levels, np.rint(levels), atol=1e-4)
+    assert result.success.all() and (run(path, np.rint(levels).astype(np.uint8)).argmax(1) != labels).all()
