@@ -53,7 +53,8 @@ class Tree(NamedTuple):
 
 
 def _flat(iterate: Iterate) -> Array:
-    return jnp.concatenate(jax.tree.leaves(iterate)).T
+    # Fused with its neighbours, the transposition takes a quarter of the whole search.
+    return lax.optimization_barrier(lax.optimization_barrier(jnp.concatenate(jax.tree.leaves(iterate))).T)
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -107,25 +108,22 @@ def _round(problem: Packed, tree: Tree) -> Tree:
     abandoned = still_open & leaf & (branch.retries >= RETRIES)
     children = jnp.where(still_open & ~abandoned, 2 - leaf, 0)
     place = kept + jnp.cumsum(children) - children
-    places = jnp.concatenate([jnp.where(children > child, place + child, capacity) for child in (0, 1)])
-    child = (
-        _flat(found.iterate),
-        Branch(branch.output, neuron, jnp.ones(batch), bound, estimate, branch.retries + leaf),
-    )
-    rows, branch = jax.tree.map(lambda part: jnp.concatenate([part, part]), child)
-    pushed = rows, branch._replace(side=jnp.repeat(jnp.array([-1.0, 1.0]), batch))
-    iterates, branches = jax.tree.map(
-        lambda stack, new: stack.at[places].set(new, mode="drop"), tree[:2], pushed
-    )
+    stacks, rows = tree[:2], _flat(found.iterate)
+    for number, side in enumerate((-1.0, 1.0)):
+        child = Branch(branch.output, neuron, jnp.full(batch, side), bound, estimate, branch.retries + leaf)
+        places = jnp.where(children > number, place + number, capacity)
+        stacks = jax.tree.map(
+            lambda old, new, at=places: old.at[at].set(new, mode="drop"), stacks, (rows, child)
+        )
     return Tree(
-        iterates=iterates,
-        branches=branches,
+        iterates=stacks[0],
+        branches=stacks[1],
         size=(kept + children.sum()).astype(jnp.int32),
         pseudo_costs=pseudo_costs,
         solved=tree.solved + live.sum(dtype=jnp.int32),
         abandoned=tree.abandoned + abandoned.sum(dtype=jnp.int32),
         changes=found.iterate.change.T,
-        outputs=child[1].output,
+        outputs=branch.output,
         bounds=jnp.where(live, bound, jnp.inf),
     )
 

@@ -54,9 +54,9 @@ class Solution(NamedTuple):
     coefficients: list[Array]  # on each h, in the last step
 
 
-def initial(problem: Packed, count: int, depth: int | None = None) -> Iterate:
-    """`count` copies of the whole problem, with CROWN's slopes, for the first `depth` layers."""
-    slopes = [(layer.lower + layer.upper > 0).astype(float) for layer in problem.layers[:-1][:depth]]
+def initial(problem: Packed, count: int) -> Iterate:
+    """`count` copies of the whole problem, with CROWN's slopes."""
+    slopes = [(layer.lower + layer.upper > 0).astype(float) for layer in problem.layers[:-1]]
     slopes = [jnp.repeat(slope, count, 1) for slope in slopes]
     zeros = [jnp.zeros_like(slope) for slope in slopes]
     change = jnp.zeros((jnp.size(problem.region.down), count))
@@ -150,17 +150,12 @@ def solve(
     return lax.fori_loop(0, steps, step, start)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@jax.jit
 @in_full_precision
-def bound_neurons(
-    problem: Packed, neurons: Array, signs: Array, steps: Array, depth: int
-) -> tuple[Array, Iterate]:
-    """α-CROWN's lower bounds on signs · z of `neurons`, numbered through all layers.
-
-    They may depend on no more than the first `depth` layers.
-    """
+def bound_neurons(problem: Packed, neurons: Array, signs: Array, steps: Array) -> tuple[Array, Iterate]:
+    """α-CROWN's lower bounds on signs · z of `neurons`, which are numbered through all layers."""
     sizes = [len(layer.bias) for layer in problem.layers]
     chosen = jnp.where(jnp.arange(sum(sizes))[:, None] == neurons[None], signs[None], 0)
-    start = initial(problem, len(neurons), depth)
+    start = initial(problem, len(neurons))
     found = solve(problem, start, list(lax.split(chosen, sizes)), steps, COLD, jnp.ones(len(neurons)))
     return found.bound, found.iterate

@@ -79,9 +79,11 @@ class Shape(NamedTuple):
         return alike and bool(np.all(np.array(self.sizes + self.columns) >= other.sizes + other.columns))
 
     def grown(self) -> "Shape":
-        hidden = (round_up(int(HEADROOM * size), TILE) if size > TILE else size for size in self.sizes[1:])
-        shape = self._replace(sizes=(self.sizes[0], *hidden))
-        wanted = zip((round_up(int(HEADROOM * used) + 1, 8) for used in self.columns), shape.extents())
+        hidden = (round_up(int(HEADROOM * size) + 1, TILE) for size in self.sizes[1:-1])
+        shape = self._replace(sizes=(self.sizes[0], *hidden, self.sizes[-1]))
+        wanted = zip(
+            (round_up(int(HEADROOM * used) + TILE // 2, 8) for used in self.columns), shape.extents()
+        )
         return shape._replace(
             columns=tuple(n if n < DENSE_SHARE * total else total for n, (_, total) in wanted)
         )

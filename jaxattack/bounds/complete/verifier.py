@@ -28,7 +28,6 @@ from jaxsweep.devices import device_plan
 CPU_BATCH, ACCELERATOR_BATCH = 32, 512  # subproblems; on a CPU more would leave the cache
 DEPTH = 64  # the stack holds this many batches, if memory allows
 NEURON_STEPS, ROOT_STEPS = 8, 20  # of α-CROWN, for a hidden neuron and for an output
-SHALLOW = 6  # layers, up to which each gets code of its own that skips the later ones
 CALL_SECONDS = 0.4  # by the device's nominal speed, between looks at the clock and attacks
 STARTS, ATTACK_STEPS = 8, 16  # of an attack: few, since the starts are good and a new one follows each call
 FIRST_ROUNDS = 16  # of the first call; each later one has twice as many
@@ -187,22 +186,20 @@ class _BranchAndBound:
             self.compiling += waited
         return result
 
-    def _bound(
-        self, neurons: np.ndarray, signs: np.ndarray, steps: int, depth: int
-    ) -> tuple[np.ndarray, Iterate]:
+    def _bound(self, neurons: np.ndarray, signs: np.ndarray, steps: int) -> tuple[np.ndarray, Iterate]:
         filled = (
             np.resize(neurons, self.batch).astype(np.int32),
             np.resize(signs, self.batch).astype(np.float32),
         )
-        bounds, iterate = self._call(dual.bound_neurons, self.problem, *filled, steps, depth)
+        bounds, iterate = self._call(dual.bound_neurons, self.problem, *filled, steps)
         self.work += steps * self.step_work
         return np.asarray(bounds)[: len(neurons)], iterate
 
     def _roots(self, outputs: np.ndarray, steps: int) -> Iterator[tuple[Iterate, np.ndarray, np.ndarray]]:
         """Bound and attack these outputs. Yields each batch that isn't proved, padded with proved ones."""
         for first in range(0, len(outputs), self.batch):
-            some, depth = outputs[first : first + self.batch], len(self.problem.layers) - 1
-            bounds, roots = self._bound(self.starts[depth] + some, np.ones(len(some)), steps, depth)
+            some = outputs[first : first + self.batch]
+            bounds, roots = self._bound(self.starts[-2] + some, np.ones(len(some)), steps)
             self.bounds[some] = bounds = np.maximum(bounds, self.bounds[some])
             if not (bounds > 0).all():
                 bounds = np.pad(bounds, (0, self.batch - len(some)), constant_values=np.inf)
@@ -222,12 +219,12 @@ class _BranchAndBound:
         if layers[number].lines is not None:
             return
         lower, upper = (np.array(end)[:, 0] for end in (layers[number].lower, layers[number].upper))
-        depth, nearer = number if len(layers) <= SHALLOW else len(layers) - 1, np.where(-lower < upper, 1, -1)
+        nearer = np.where(-lower < upper, 1, -1)
         for signs in (nearer, -nearer):
             unstable = np.flatnonzero((lower < 0) & (upper > 0))
             for first in range(0, len(unstable), self.batch):
                 some = unstable[first : first + self.batch]
-                bounds, _ = self._bound(self.starts[number] + some, signs[some], NEURON_STEPS, depth)
+                bounds, _ = self._bound(self.starts[number] + some, signs[some], NEURON_STEPS)
                 lower[some] = np.where(signs[some] > 0, np.maximum(lower[some], bounds), lower[some])
                 upper[some] = np.where(signs[some] < 0, np.minimum(upper[some], -bounds), upper[some])
         layers[number] = layers[number]._replace(
