@@ -33,6 +33,8 @@ from .driver.certification import plan_for as plan_for
 from .driver.certification import score_bounds as score_bounds
 from .driver.results import AttackResult as AttackResult
 from .driver.sweeping import sweep as sweep
+from .driver.verification import Verdicts as Verdicts
+from .driver.verification import verify as verify
 from .models.loading import load_model as load_model
 from .reports.evaluation import Evaluation as Evaluation
 from .reports.evaluation import evaluate as evaluate

@@ -9,10 +9,10 @@ import jax
 from jax import Array, lax
 
 from jaxattack.bounds.network import Network
-from jaxsweep.devices import working_bytes
+from jaxsweep.devices import device_plan, working_bytes
 from jaxsweep.errors import InputError
 
-METHODS = ("ibp", "crown", "tight")
+METHODS = ("ibp", "crown", "tight", "complete")  # the last is a search, which only `certify` offers
 INNER = ("auto", "backward", "forward", "interval")
 BACKWARD_WORK = 1e11  # floating-point operations, for one backward pass from every neuron
 BACKWARD_DEPTH = 24  # activations; the code to compile grows with their square
@@ -31,7 +31,7 @@ class BoundOptions:
     memory: int | None = None  # bytes for the working arrays of one input
 
     def __post_init__(self) -> None:
-        for name, choices in (("method", METHODS), ("inner", INNER)):
+        for name, choices in (("method", METHODS[:-1]), ("inner", INNER)):
             if getattr(self, name) not in choices:
                 raise InputError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
         memory = 1 if self.memory is None else self.memory
@@ -76,6 +76,6 @@ def make_plan(network: Network, options: BoundOptions, *, differentiable: bool =
     largest = max(node.size for node in network.nodes)
     row_bytes = 4 * (8 * largest + sum(node.size for node in network.activations))
     fitting = max(int(options.memory or working_bytes(None)) // row_bytes, 1)
-    fastest = min(max(CACHED_FLOATS // largest, 32), 128) if jax.default_backend() == "cpu" else 2048
+    fastest = min(max(CACHED_FLOATS // largest, 32), 128) if not device_plan().accelerator else 2048
     rows = 2 ** (min(fitting, fastest).bit_length() - 1)
     return BoundPlan(options.method, inner, rows, row_bytes, work[inner], differentiable)

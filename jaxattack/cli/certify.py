@@ -24,7 +24,7 @@ def command(
     inputs: Inputs,
     norm: Annotated[str, typer.Option(metavar="1|2|inf", help="The norm of the change.")] = "2",
     method: Annotated[
-        Literal["ibp", "crown", "tight"], typer.Option(help="From the quickest to the tightest.")
+        Literal["ibp", "crown", "tight", "complete"], typer.Option(help="From the quickest to the tightest.")
     ] = "crown",
     epsilon: Annotated[
         list[str] | None,

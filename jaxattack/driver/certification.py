@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxattack.bounds.classifier import checked, logit_network
-from jaxattack.bounds.plan import BoundOptions, BoundPlan, make_plan
+from jaxattack.bounds.plan import METHODS, BoundOptions, BoundPlan, make_plan
 from jaxattack.bounds.propagation import in_full_precision, is_traced
 from jaxattack.bounds.radius import STATUSES, CertifiedRadius, prove
 from jaxattack.bounds.regions import Interval, Region, in_pixel_range
@@ -25,7 +24,7 @@ from jaxattack.core.inputs import as_images, as_pixels
 from jaxattack.core.model import BlackBox, Model
 from jaxattack.core.norms import Norm
 from jaxattack.driver.subject import Subject, prepare
-from jaxsweep.devices import round_up, working_bytes
+from jaxsweep.devices import blocks_threads, device_plan, round_up, working_bytes
 from jaxsweep.errors import InputError
 
 CALL_WORK = 5e10  # floating-point operations in one compiled call on a CPU, between reports of progress
@@ -72,7 +71,8 @@ def certify(
         images: (N, H, W, C), floats in [0, 1] or uint8.
         labels: (N,) class indices.
         norm: 1, 2 or `math.inf`.
-        method: "ibp" (intervals), "crown", or "tight" (α-CROWN, and SDP-CROWN's offsets in L2).
+        method: "ibp" (intervals), "crown", "tight" (α-CROWN, and SDP-CROWN's offsets in L2), or "complete",
+            which raises `tight`'s radius towards the closest example with a fixed amount of `verify`.
         box: Whether to use that pixels lie in [0, 1].
         inner: How hidden layers are bounded: "backward", "forward", "interval", or "auto" to pick by cost.
         memory: Bytes for the working arrays.
@@ -105,10 +105,13 @@ def certify_subject(
 ) -> Certificate:
     """`certify`, on prepared inputs. Images not begun by `deadline` (`time.monotonic`) stay "interrupted"."""
     model, images, labels = checked(subject.model), subject.images, subject.labels
-    options, norm = BoundOptions(method, inner, memory), Norm.of(norm).order
-    if subject.scorer.random or subject.scorer.depends_on_batch:
-        raise InputError("the model scores an image differently in another call: is it in training mode?")
-    plan = plan_for(model, images.shape[1:], options)
+    if method not in METHODS:
+        raise InputError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
+    if method == "complete" and not box:
+        raise InputError('method="complete" needs the pixel box: leave box=False out, or take "tight"')
+    options = BoundOptions("tight" if method == "complete" else method, inner, memory)
+    norm = Norm.of(norm).order
+    plan = boundable(subject, options)
 
     radius, evaluations = np.zeros(len(images), np.float32), np.zeros(len(images), np.int32)
     status = np.where(subject.finite, "misclassified", "not_finite")
@@ -117,22 +120,36 @@ def certify_subject(
     lanes, threads = _side_by_side(plan, options, len(rows), subject.scorer.batch_size)
     room = lanes * int(np.clip(CALL_WORK // max(plan.work * lanes, 1), 1, LARGEST_CALL))
 
+    def arguments(batch: np.ndarray) -> tuple[Any, ...]:
+        padded = np.resize(batch, room)
+        return model, images[padded], labels[padded], len(batch), Norm.of(norm), box, options, lanes
+
     def run(batch: np.ndarray) -> np.ndarray:
         if time.monotonic() > deadline:
             return batch
-        padded = np.resize(batch, room)
-        proofs = _prove_all(
-            model, images[padded], labels[padded], len(batch), Norm.of(norm), box, options, lanes
-        )
+        proofs = _prove_all(*arguments(batch))
         radius[batch], codes, evaluations[batch] = (part[: len(batch)] for part in jax.device_get(proofs))
         status[batch] = np.array(list(STATUSES))[codes]
         return batch
 
     if rows.size:
+        threads = 1 if blocks_threads(_prove_all.trace(*arguments(rows[:1])).jaxpr) else threads
         size = math.ceil(len(rows) / round_up(math.ceil(len(rows) / room), threads))
         with contextlib.suppress(*[KeyboardInterrupt] * interruptible):
             map_batches(run, rows, size, streams=threads, progress="Certifying" * progress)
+            if method == "complete":
+                from jaxattack.driver.verification import narrow_radii  # it attacks, and attacks certify
+
+                narrow_radii(subject, radius, evaluations, norm, options, deadline, progress)
     return Certificate(radius, status, evaluations, method, norm, plan.inner)
+
+
+def boundable(subject: Subject, options: BoundOptions) -> BoundPlan:
+    """The plan for a subject whose model can be bounded. Raises `InputError` for any other."""
+    model = checked(subject.model)
+    if subject.scorer.random or subject.scorer.depends_on_batch:
+        raise InputError("the model scores an image differently in another call: is it in training mode?")
+    return plan_for(model, subject.images.shape[1:], options)
 
 
 def plan_for(model: Model, shape: tuple[int, ...], options: BoundOptions | None = None) -> BoundPlan:
@@ -164,8 +181,8 @@ def _side_by_side(
     """
     fitting = int(options.memory or working_bytes(None)) // (plan.rows * plan.row_bytes)
     fitting = max(min(fitting, most or fitting), 1)
-    if jax.default_backend() == "cpu":
-        return 1, max(min(fitting, count, os.cpu_count() or 1), 1)
+    if not device_plan().accelerator:
+        return 1, max(min(fitting, count, device_plan().streams), 1)
     return min(fitting, 1 << (count - 1).bit_length()), 1
 
 
@@ -200,6 +217,18 @@ def _prove_all(
     return lax.fori_loop(0, -(-count // lanes), group, blank)
 
 
+def as_epsilons(epsilon: Any, count: int) -> Any:
+    """One radius, or one for each of `count` images, as float32."""
+    if np.shape(epsilon) not in ((), (count,)):
+        raise InputError(f"epsilon must be one number or one an image, ({count},), not {np.shape(epsilon)}")
+    if is_traced(epsilon):
+        return epsilon.astype(jnp.float32)
+    given = np.asarray(epsilon)
+    if given.dtype.kind not in "uif" or not (np.isfinite(given) & (given >= 0)).all():
+        raise InputError(f"epsilon must be finite and at least 0, not {given}")
+    return given.astype(np.float32)
+
+
 def score_bounds(
     model: Model,
     images: Any,
@@ -225,15 +254,7 @@ def score_bounds(
     """
     model = checked(model)
     images = as_pixels(images) if is_traced(images) else as_images(images, model.input_shape)
-    if np.shape(epsilon) not in ((), (len(images),)):
-        raise InputError(
-            f"epsilon must be one number or one an image, ({len(images)},), not {np.shape(epsilon)}"
-        )
-    if not is_traced(epsilon):
-        given = np.asarray(epsilon)
-        if given.dtype.kind not in "uif" or not (np.isfinite(given) & (given >= 0)).all():
-            raise InputError(f"epsilon must be finite and at least 0, not {given}")
-    epsilons = jnp.broadcast_to(jnp.asarray(epsilon, jnp.float32), len(images))
+    epsilons = jnp.broadcast_to(as_epsilons(epsilon, len(images)), len(images))
     return _score_bounds(
         model, images, epsilons, Norm.of(norm), box, logits, BoundOptions(method, inner, memory)
     )

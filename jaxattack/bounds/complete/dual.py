@@ -100,24 +100,27 @@ def _mean_size(array: Array) -> Array:
     return totals(abs(array))[None] / len(array) + TINY
 
 
-def _step(problem: Packed, iterate: Iterate, objective: list[Array], rates: Rates, scale: Array) -> Solution:
+def _step(
+    problem: Packed, iterate: Iterate, objective: list[Array], rates: Rates, scale: Array, progress: Array
+) -> Solution:
     offset, on_change, on_h = _backward(problem, iterate, objective)
-    region = problem.region
+    region, primal = problem.region, rates.primal * scale[None]
+    scale = scale * rates.decay**progress
     if region.norm is LINF:
         low, high = (end[:, None] for end in region.interval(on_change.shape[:1]))
         least = totals(jnp.minimum(on_change * low, on_change * high))
-        stride = (high - low) * (rates.primal / _mean_size(on_change))
+        stride = (high - low) * (primal / _mean_size(on_change))
         change = jnp.clip(iterate.change - stride * on_change, low, high)
     else:  # the gradient of a minimum is where it lies
         minimum = jax.value_and_grad(functools.partial(region.minimum, exact=True))
         least, change = jax.vmap(minimum, 1, (0, 1))(on_change)
-        change = iterate.change + min(rates.primal, 1) * (change - iterate.change)
+        change = iterate.change + jnp.minimum(primal, 1) * (change - iterate.change)
     bound, sources, duals, heights = offset + least, [change], [], []
     for layer, side, dual, height, on in zip(problem.layers, *iterate[1:], on_h):
         assert layer.forward is not None
         z = layer.forward.times(jnp.concatenate(sources)) + layer.bias
         lines, typical = relaxation(layer, side, dual), _mean_size(on)
-        height = jnp.clip(height - on * (rates.primal / typical), 0, 1)
+        height = jnp.clip(height - on * (primal / typical), 0, 1)
         below, above = lines.lower_slope * z + lines.lower_offset, lines.upper_slope * z + lines.upper_offset
         sources.append(below + height * (above - below))
         inverse_width = 1 / (layer.upper - layer.lower + TINY)
@@ -139,7 +142,7 @@ def solve(
     """Lower bounds on Σ objective · z, by `steps` steps whose sizes are scaled by `scale` (subproblems,)."""
 
     def step(number: Array, best: Solution) -> Solution:
-        found = _step(problem, best.iterate, objective, rates, scale * rates.decay ** (number / steps))
+        found = _step(problem, best.iterate, objective, rates, scale, number / steps)
         return found._replace(
             bound=jnp.maximum(best.bound, jnp.where(found.bound < jnp.inf, found.bound, -jnp.inf))
         )

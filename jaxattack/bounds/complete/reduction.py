@@ -74,16 +74,22 @@ def survey(function: Function, centre: Array, region: Region, options: BoundOpti
         low, high = layers.intervals[node.parents[0]]
         if isinstance(node, Relu):
             low, high = value + low, value + high
-            unstable = ~((low >= 0) | (high <= 0))
+            # The neuron nearest its bend always counts, so that no layer drops out and changes the shape.
+            unstable = ~((low >= 0) | (high <= 0)) | _nearest_zero(value)
             found = Neurons(value, low, high, unstable, (~unstable & (high > 0)).astype(float), None)
         else:
             exact = (lines[0] == lines[2]) & (lines.lower_offset == 0) & (lines.upper_offset == 0)
+            exact &= ~_nearest_zero(value)
             found = Neurons(jnp.zeros_like(value), low, high, ~exact, jnp.where(exact, lines[0], 0), lines)
         neurons.append(jax.tree.map(jnp.ravel, found))
     bounds = propagator.output - drops - rounding.allowance(network, drops, errors)
     each = rounding.entry_errors(network, propagator.centre, layers.intervals)
     bounds = jnp.where(bounds < jnp.inf, bounds, -jnp.inf)
     return Survey(propagator.output, bounds, neurons, [each.get(node) for node in network.nodes])
+
+
+def _nearest_zero(array: Array) -> Array:
+    return (jnp.arange(array.size) == abs(array).argmin()).reshape(array.shape)
 
 
 @functools.partial(jax.jit, static_argnums=4)
@@ -136,7 +142,7 @@ def reduced_bytes(found: Survey, inputs: int) -> int:
 
 
 def reduce(function: Function, centre: Array, region: Region, found: Survey) -> list[ReducedLayer]:
-    """The layers that have unstable neurons, and last the outputs that `found` doesn't prove positive."""
+    """Each activation's unstable neurons, and last the outputs that `found` doesn't prove positive."""
     neurons, outputs, bounds = jax.device_get((found.layers, found.outputs, found.bounds))
     neurons.append(Neurons(outputs, bounds, outputs, unstable=~(bounds > 0), slope=outputs, lines=None))
     low, high = jax.device_get(region.interval(centre.shape))
@@ -144,8 +150,7 @@ def reduce(function: Function, centre: Array, region: Region, found: Survey) -> 
     sources = [(0, np.arange(low.size), np.zeros(low.size, low.dtype), np.maximum(-low, high).ravel())]
     layers = []
     for number, known in enumerate(neurons):
-        if not (indices := np.flatnonzero(known.unstable)).size:
-            continue
+        indices = np.flatnonzero(known.unstable)
         size, chunks = min(ROWS, known.unstable.size), []
         for first in range(0, len(indices), size):
             chunk = np.resize(indices[first : first + size], size)

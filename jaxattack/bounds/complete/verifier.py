@@ -7,6 +7,7 @@ A property that needs only one of several outputs to be positive is stated with 
 
 import dataclasses
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ DEPTH = 64  # the stack holds this many batches, if memory allows
 NEURON_STEPS, ROOT_STEPS = 8, 20  # of α-CROWN, for a hidden neuron and for an output
 CALL_SECONDS = 0.4  # by the device's nominal speed, between looks at the clock and attacks
 STARTS, ATTACK_STEPS = 8, 16  # of an attack: few, since the starts are good and a new one follows each call
+FIRST_RATES, LAST_RATE = (0.5, 0.03, 0.15), 0.04  # of ε: to leave a start, or to polish it; and of the first
 FIRST_ROUNDS = 16  # of the first call; each later one has twice as many
 LEAST_COMPILATION = 0.1  # seconds; a call that takes longer to return has compiled
 MOST_ABANDONED = 32  # subproblems; after the first there is no proof, only the hope of a counterexample
@@ -42,6 +44,7 @@ class Budget:
     seconds: float = math.inf
     work: float = math.inf  # floating-point operations, by a count that is the same in every run
     deadline: float = math.inf  # by `time.monotonic`
+    stop: threading.Event = dataclasses.field(default_factory=threading.Event)  # for another thread to set
 
 
 class Decision(NamedTuple):
@@ -119,7 +122,7 @@ def _descend(
     low, high = region.interval(centre.shape)
     reach = jnp.minimum(high - low, region.epsilon)
 
-    def descend(start: Array, output: Array) -> tuple[Array, Array]:
+    def descend(start: Array, output: Array, first_rate: Array) -> tuple[Array, Array]:
         def aimed(change: Array) -> tuple[Array, Array]:
             values = function(centre + change).ravel()
             return values[output], values.min()
@@ -130,10 +133,10 @@ def _descend(
             direction = region.norm.steepest(jnp.where(blocked, 0, gradient))
             return region.project(change - rate * reach * direction), (least, change)
 
-        rates = jnp.geomspace(0.5, 0.02, ATTACK_STEPS)
+        rates = first_rate * jnp.geomspace(1, LAST_RATE, ATTACK_STEPS)
         return lax.scan(step, region.project(start.reshape(centre.shape)), rates)[1]
 
-    values, changes = jax.vmap(descend)(starts, outputs)
+    values, changes = jax.vmap(descend)(starts, outputs, jnp.resize(jnp.array(FIRST_RATES), len(starts)))
     best = jnp.nan_to_num(values, nan=jnp.inf).argmin()
     return values.ravel()[best], centre + lax.collapse(changes, 0, 2)[best]
 
@@ -176,10 +179,8 @@ class _BranchAndBound:
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """A compiled call, if the budget allows. It returns before its work is done, unless it compiles."""
         now, budget = time.monotonic(), self.budget
-        if (
-            now > min(budget.deadline, self.began + self.compiling + budget.seconds)
-            or self.work > budget.work
-        ):
+        late = now > min(budget.deadline, self.began + self.compiling + budget.seconds)
+        if late or self.work > budget.work or budget.stop.is_set():
             raise _Stop("timeout", None)
         result = function(*arguments)
         if (waited := time.monotonic() - now) > LEAST_COMPILATION:
