@@ -33,7 +33,6 @@ CALL_SECONDS = 0.4  # by the device's nominal speed, between looks at the clock 
 STARTS, ATTACK_STEPS = 8, 16  # of an attack: few, since the starts are good and a new one follows each call
 FIRST_RATES, LAST_RATE = (0.5, 0.03, 0.15), 0.04  # of ε: to leave a start, or to polish it; and of the first
 FIRST_ROUNDS = 16  # of the first call; each later one has twice as many
-LEAST_COMPILATION = 0.1  # seconds; a call that takes longer to return has compiled
 MOST_ABANDONED = 32  # subproblems; after the first there is no proof, only the hope of a counterexample
 
 
@@ -70,6 +69,7 @@ class Verifier:
     slack: float = 0.0
     options: BoundOptions = dataclasses.field(default_factory=BoundOptions)
     shapes: list[Shape] = dataclasses.field(default_factory=list)
+    compiled: dict[Shape, set] = dataclasses.field(default_factory=dict)  # the functions called in each
 
     def prepare(self, function: Function, centre: Array, region: Region) -> Search:
         """The search for one problem. It may run on any thread; calls of `prepare` itself must not overlap.
@@ -88,11 +88,12 @@ class Verifier:
         if np.isfinite(bounds).all() and reduced_bytes(found, centre.size) <= memory // 2:
             layers = reduce(function, centre, region, found)
             problem, shape = pack(layers, region, self.shapes)
-            return _BranchAndBound(problem, shape, layers[-1].indices, attack, memory // 2).run
+            compiled = self.compiled.setdefault(shape, set())
+            return _BranchAndBound(problem, shape, layers[-1].indices, attack, memory // 2, compiled).run
         outputs = np.resize(np.argsort(bounds)[: np.sum(~(bounds > 0))], STARTS)
 
         def only_attack(_: Budget) -> Decision:
-            point = attack.checked(*attack(np.zeros((STARTS, centre.size), np.float32), outputs))
+            point = attack.checked(*attack.start(np.zeros((STARTS, centre.size), np.float32), outputs))
             return Decision("unknown" if point is None else "broken", point, float(bounds.min()))
 
         return only_attack
@@ -104,7 +105,7 @@ class _Attack(NamedTuple):
     region: Region
     slack: float
 
-    def __call__(self, changes: np.ndarray, outputs: np.ndarray) -> tuple[Array, Array]:
+    def start(self, changes: np.ndarray, outputs: np.ndarray) -> tuple[Array, Array]:
         """The least value near these flat changes, each of which is to lower one output, and where it is."""
         return _descend(self.function, self.centre, self.region, changes[:, : self.centre.size], outputs)
 
@@ -145,9 +146,9 @@ class _BranchAndBound:
     """The host's part of one search: it keeps the clock, and attacks between compiled calls."""
 
     def __init__(
-        self, problem: Packed, shape: Shape, outputs: np.ndarray, attack: _Attack, memory: int
+        self, problem: Packed, shape: Shape, outputs: np.ndarray, attack: _Attack, memory: int, compiled: set
     ) -> None:
-        self.problem, self.outputs, self.attack = problem, outputs, attack
+        self.problem, self.outputs, self.attack, self.compiled = problem, outputs, attack, compiled
         plan, row_bytes = device_plan(), 4 * (shape.sizes[0] + 3 * sum(shape.sizes[1:]))
         self.batch = ACCELERATOR_BATCH if plan.accelerator else CPU_BATCH
         self.capacity = int(np.clip(memory // row_bytes, 4 * self.batch, DEPTH * self.batch))
@@ -177,21 +178,19 @@ class _BranchAndBound:
         return "unknown" if any(abandoned) else "proved"
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """A compiled call, if the budget allows. It returns before its work is done, unless it compiles."""
+        """A compiled call, if the budget allows. The first in each shape may compile, and is not timed."""
         now, budget = time.monotonic(), self.budget
         late = now > min(budget.deadline, self.began + self.compiling + budget.seconds)
         if late or self.work > budget.work or budget.stop.is_set():
             raise _Stop("timeout", None)
-        result = function(*arguments)
-        if (waited := time.monotonic() - now) > LEAST_COMPILATION:
-            self.compiling += waited
+        first, result = function not in self.compiled, function(*arguments)
+        if first:
+            self.compiling += time.monotonic() - now
+            self.compiled.add(function)
         return result
 
     def _bound(self, neurons: np.ndarray, signs: np.ndarray, steps: int) -> tuple[np.ndarray, Iterate]:
-        filled = (
-            np.resize(neurons, self.batch).astype(np.int32),
-            np.resize(signs, self.batch).astype(np.float32),
-        )
+        filled = np.resize(np.int32(neurons), self.batch), np.resize(np.float32(signs), self.batch)
         bounds, iterate = self._call(dual.bound_neurons, self.problem, *filled, steps)
         self.work += steps * self.step_work
         return np.asarray(bounds)[: len(neurons)], iterate
@@ -210,7 +209,8 @@ class _BranchAndBound:
 
     def _attack(self, changes: np.ndarray, outputs: np.ndarray, bounds: np.ndarray) -> None:
         lowest = np.resize(np.argsort(bounds)[: max(np.sum(bounds <= 0), 1)], STARTS)
-        point = self.attack.checked(*self._call(self.attack, changes[lowest], self.outputs[outputs[lowest]]))
+        starts = changes[lowest], self.outputs[outputs[lowest]]
+        point = self.attack.checked(*self._call(_Attack.start, self.attack, *starts))
         if point is not None:
             raise _Stop("broken", point)
 
@@ -228,28 +228,22 @@ class _BranchAndBound:
                 bounds, _ = self._bound(self.starts[number] + some, signs[some], NEURON_STEPS)
                 lower[some] = np.where(signs[some] > 0, np.maximum(lower[some], bounds), lower[some])
                 upper[some] = np.where(signs[some] < 0, np.minimum(upper[some], -bounds), upper[some])
-        layers[number] = layers[number]._replace(
-            **jax.device_put({"lower": lower[:, None], "upper": upper[:, None]})
-        )
+        ends = jax.device_put((lower[:, None], upper[:, None]))
+        layers[number] = layers[number]._replace(lower=ends[0], upper=ends[1])
         self.problem = self.problem._replace(layers=layers)
 
     def _branch(self, roots: Iterate, outputs: np.ndarray, bounds: np.ndarray) -> bool:
         """Close every branch under these roots. Returns whether any had to be abandoned."""
         if len(self.problem.layers) == 1:  # the function is linear here, so the bounds are its least values
             return True
-        tree, rounds, before = (
-            self._call(branching.plant, roots, outputs, bounds, self.capacity),
-            FIRST_ROUNDS,
-            self.solved,
-        )
+        tree = self._call(branching.plant, roots, outputs, bounds, self.capacity)
+        rounds, before = FIRST_ROUNDS, self.solved
         while True:
             rounds = min(rounds, self.most_rounds)
             tree = self._call(branching.grow, self.problem, tree, rounds)
             size, solved, abandoned, *last = jax.device_get(tree[2:3] + tree[4:])
-            self.solved, self.work = (
-                before + int(solved),
-                self.work + rounds * branching.STEPS * self.step_work,
-            )
+            self.solved = before + int(solved)
+            self.work += rounds * branching.STEPS * self.step_work
             if size or abandoned:
                 self._attack(*last)
             if not 0 < size < self.capacity or abandoned > MOST_ABANDONED:
