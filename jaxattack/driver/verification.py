@@ -258,10 +258,9 @@ def narrow_radii(
         if not (rows := np.flatnonzero((radii > 0) & (failed > (1 + TOLERANCE) * radii))).size:
             return
         verdicts = verify_subject(subject.take(rows), trials[rows], norm, budget, verifier, False, progress)
-        proved = verdicts.status == "proved"
+        proved, broken = verdicts.status == "proved", verdicts.status == "broken"
         radii[rows[proved]], tries[rows] = trials[rows[proved]], tries[rows] + 1
-        hopeless = (verdicts.status != "broken") & (
-            trials[rows] <= np.float32(FIRST_GAIN * 1.001) * radii[rows]
-        )
-        failed[rows] = np.where(proved, failed[rows], np.where(hopeless, 0, trials[rows]))
+        hopeless = ~broken & (trials[rows] <= np.float32(FIRST_GAIN * 1.001) * radii[rows])
+        nearer = np.where(broken, lp.distances(subject.images[rows], verdicts.adversarial), trials[rows])
+        failed[rows] = np.where(proved, failed[rows], np.where(hopeless, 0, nearer))
         trials = np.sqrt(radii * failed).astype(np.float32)

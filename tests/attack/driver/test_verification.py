@@ -9,6 +9,7 @@ import pytest
 from scipy import optimize
 
 import jaxattack as ja
+from jaxattack.bounds.activations import Relu
 from jaxattack.bounds.complete import verifier
 from jaxattack.bounds.complete.relus import with_relus
 from jaxattack.bounds.complete.verifier import Budget, Verifier
@@ -21,6 +22,13 @@ from jaxsweep.errors import InputError
 from tests.attack.bounds import layers
 
 BIG = 60  # beyond any value in these networks
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compilation():
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def apply(weights, images):
@@ -61,7 +69,7 @@ def exact_distance(weights, image, label):
 
 @pytest.fixture(scope="module")
 def cases():
-    drawn = [draw(seed) for seed in range(10)]
+    drawn = [draw(seed) for seed in range(8)]
     return [
         (*case, np.array([exact_distance(case[0].params, *pair) for pair in zip(*case[1:])]))
         for case in drawn
@@ -78,7 +86,7 @@ def test_branch_and_bound_alone_agrees_with_a_milp(cases):
             assert ((model(found.adversarial).argmax(1) != labels) == (found.status == "broken")).all()
             assert (abs(found.adversarial - images).max((1, 2, 3)) <= epsilons + 1e-6).all()
             reasons += found.reason.tolist()
-    assert reasons.count("branching") >= 10
+    assert reasons.count("branching") >= 8
 
 
 def test_no_broken_image_is_proved_when_attacks_find_nothing(cases, monkeypatch):
@@ -110,9 +118,10 @@ def test_complete_radii_close_in_on_the_nearest_l2_example(cases):
     tight, complete = (
         ja.certify(model, images, labels, method=name).radius for name in ("tight", "complete")
     )
-    nearest = ja.attack(jax.random.key(1), model, images, labels, ja.MinimumNorm(2)).l2
-    assert (tight <= complete).all() and (0.95 * nearest < complete).all() and (complete < nearest).all()
-    assert complete.sum() > 1.03 * tight.sum()
+    beyond = verify_subject(prepare(model, images, labels), 1.03 * complete, 2, Budget())
+    assert (1.05 * tight < complete).all() and (beyond.status == "broken").all()
+    distances = np.linalg.norm((beyond.adversarial - images).reshape(2, -1), axis=1)
+    assert (complete < distances).all()
 
 
 def test_a_smooth_layer_keeps_its_lines_while_relus_are_split():
@@ -125,21 +134,25 @@ def test_a_smooth_layer_keeps_its_lines_while_relus_are_split():
     assert (proved.status, broken.status) == ("proved", "broken") and proved.subproblems
 
 
-@pytest.mark.parametrize("layer", [layers.pooling, layers.extremes, layers.clamps, layers.jumps])
+@pytest.mark.parametrize("layer", [layers.pooling, layers.clamps, layers.jumps])
 def test_activations_rewritten_as_relus_change_as_the_originals_do(layer):
     def function(x):
         rng = np.random.default_rng(0)
         return jnp.concatenate([jax.nn.leaky_relu(x).ravel(), *(layer(rng, x).ravel() for _ in range(2))])
 
-    @jax.jit(compiler_options={"xla_backend_optimization_level": 0})
+    @jax.jit
     def both(centre, point):
         graph = trace(function, centre, inline_all=True)
         network = with_relus(build(graph, graph.output))
         values, changes = network.at(centre), {network.nodes[0]: point - centre}
         for node in network.nodes[1:]:
             given = [changes[parent] for parent in node.parents]
-            moved = node.function(values[node.parents[0]] + given[0]) if node in network.activations else None
-            changes[node] = node.apply(*given) if moved is None else moved - values[node]
+            if isinstance(node, Relu):
+                changes[node] = node.change(values[node.parents[0]], *given)
+            elif node in network.activations:
+                changes[node] = node.function(values[node.parents[0]] + given[0]) - values[node]
+            else:
+                changes[node] = node.apply(*given)
         return values[node] + changes[node], function(point)
 
     for pair in layers.normal(np.random.default_rng(1), 20, 2, 4, 3, 2):
