@@ -31,6 +31,8 @@ from .driver.certification import Certificate as Certificate
 from .driver.certification import certify as certify
 from .driver.certification import plan_for as plan_for
 from .driver.certification import score_bounds as score_bounds
+from .driver.properties import Answer as Answer
+from .driver.properties import verify_property as verify_property
 from .driver.results import AttackResult as AttackResult
 from .driver.sweeping import sweep as sweep
 from .driver.verification import Verdicts as Verdicts
