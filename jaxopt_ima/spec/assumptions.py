@@ -62,9 +62,9 @@ def assumptions(system: System) -> Iterator[str]:
         yield f"No partition states {' or '.join(passed_up)}, so each takes its tasks' sum."
     if system.chains:
         yield (
-            "A chain's tasks sample their inputs as they start, and write as they finish. Its latency is the "
-            "sum of their periods and response times, and of the `messages` from each to the next that "
-            "cross nodes."
+            "A chain's tasks arrive once in every period, sample their inputs as they start, and write as "
+            "they finish. Its latency is the sum of their periods and response times, and of the `messages` "
+            "from each to the next that cross nodes."
         )
 
 

@@ -46,26 +46,3 @@ def late_chains(system: System, latencies: Mapping[str, Fraction | None]) -> Ite
         elif latency > due:
             text = f"{chain.name} takes up to {plain(latency)}, {plain(latency - due)} more than its deadline"
             yield Violation("chain", (chain.name,), None, latency - due, text, float(1 - due / latency))
-
-
-def chain_deadlines(system: System) -> dict[str, Fraction]:
-    """Deadlines for the tasks that suffice for every chain, even if all its messages cross nodes.
-
-    What a chain leaves for responses beyond execution and jitter is shared in proportion to the deadlines.
-    """
-    tasks = {task.name: task for task in system.tasks}
-    deadlines = {name: Fraction(task.due) for name, task in tasks.items()}
-    own = {name: name for name in tasks}
-    apart = transit(system, {"tasks": own, "partitions": own}) if len(system.nodes) > 1 else {}
-    for chain in system.chains:
-        rows = [tasks[name] for name in chain.tasks]
-        floors = [Fraction(row.wcet) + Fraction(row.jitter) + Fraction(row.blocking) for row in rows]
-        left = (
-            Fraction(chain.deadline)
-            - apart.get(chain.name, 0)
-            - sum(Fraction(row.period or 0) for row in rows)
-        )
-        spare, wanted = max(left - sum(floors), Fraction(0)), sum(Fraction(row.due) for row in rows)
-        for row, floor in zip(rows, floors):
-            deadlines[row.name] = min(deadlines[row.name], floor + spare * Fraction(row.due) / wanted)
-    return deadlines

@@ -73,10 +73,9 @@ def test_the_manuals_walk_through(run):
         if first[level][name] != later[level][name]
     ]
     assert len(moved) <= 1
-    assert (
-        saved("other/allocation.json")["tasks"]
-        == saved("design/solution.json")["tasks"]["front"][-1]["allocation"]
-    )
+    cheapest = saved("design/solution.json")["partitions"]["front"][-1]["design"]
+    assert saved("other/allocation.json") == {"version": 2, **cheapest}
+    assert sum(first["budgets"][name] != budget for name, budget in later["budgets"].items()) == 1
 
 
 def test_an_integrators_table_of_windows_is_checked_reported_and_exported(run):
