@@ -173,7 +173,8 @@ def period_ladders(system: System) -> tuple[list, list[list], np.ndarray]:
         )
         suits.append(frames[number % len(frames)])
     choices = [
-        np.resize(np.flatnonzero(np.equal(suits, node.frame or 0)), len(ladders)) for node in system.nodes
+        np.resize(np.flatnonzero([own == (node.frame or 0) for own in suits]), len(ladders))
+        for node in system.nodes
     ]
     return [rung * tick for rung in rungs], ladders, np.array(choices)
 

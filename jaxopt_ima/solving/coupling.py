@@ -64,7 +64,7 @@ class Coupling:
                 periods[index].add(period := row.period or node.frame)
                 kinds.setdefault((run_once or period, node.tick, node.switch), []).append(index)
             if len(kinds) == 1:
-                longest = max(own, key=lambda index: system.nodes[index].frame)
+                longest = max(own, key=lambda index: system.nodes[index].frame or 0)
                 nominal[partition] = (supplies_on(system, longest, [partition]) or nominal)[partition]
         self._nominal = tuple(nominal)
         self.tasks = self.tasks_on(self._nominal)

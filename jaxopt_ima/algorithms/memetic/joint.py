@@ -54,7 +54,7 @@ class JointState(NamedTuple):
 class JointMemetic(Memetic):
     """`Memetic` for a `DesignProblem`. Of its parameters, `hot`, `cold` and `haste` count here."""
 
-    def init(self, key: Array, problem: DesignProblem) -> Any:
+    def init(self, key: Array, problem: Any) -> Any:
         starts = jnp.zeros((self.population_size, problem.num_variables), jnp.int32)
         shapes = jax.eval_shape(lambda: _lanes_at(problem, starts))
         lanes = jax.tree.map(lambda values: jnp.zeros(values.shape, values.dtype), shapes)
@@ -63,7 +63,7 @@ class JointMemetic(Memetic):
             new_seed(key), jnp.int32(0), jnp.float32(0), jnp.int32(-1), lanes.penalty, lanes, archive
         )
 
-    def front(self, state: Any, problem: DesignProblem) -> Front:
+    def front(self, state: Any, problem: Any) -> Front:
         return to_front(state.archive, problem, state.done * jnp.float32(self.population_size * MOVES))
 
     def seconds(self, problem: DesignProblem) -> float:
@@ -162,7 +162,7 @@ def _anneal(
         )
         table = lane.table.at[ends].add(accepted * jnp.stack([-shift, shift]), mode="promise_in_bounds")
         factor = jnp.exp(haste / 10 * ((kept[2].violation > 0) - _INFEASIBLE_SHARE))
-        lane = JointLane(kept[0], table, *kept[1:], jnp.clip(lane.penalty * factor, *_PENALTY_RANGE))
+        lane = JointLane(kept[0], table, kept[1], kept[2], jnp.clip(lane.penalty * factor, *_PENALTY_RANGE))
         better = merit(found) < merit(best)
         record = jax.tree.map(
             lambda new, old: jnp.where(better, new, old),

@@ -27,7 +27,10 @@ def every_pair(
         p for p, row in enumerate(system.partitions) if not (row.frame or row.memory or row.resources)
     }
     pairs: list[Pair] = []
-    holders = _allocations(tasks, _kinds(tasks, system.partitions, in_rules), most)
+    # Where windows may be split, the file's order decides whose are, so no two partitions are alike.
+    splits = not system.derives_frames and len({row.period for row in system.partitions}) > 1
+    unique = range(len(system.partitions)) if splits else in_rules
+    holders = _allocations(tasks, _kinds(tasks, system.partitions, unique), most)
     for places in holders or ():
         left = None if max_moves is None else max_moves - moves(tasks, places)
         idle = {p: open_bins(nodes, [p])[:1] for p in needless - in_rules - set(places)}

@@ -20,7 +20,7 @@ def relaxed_levels(system: System, origin: Origin | None, max_moves: int | None)
         return coupling.relaxed_tasks, coupling.nodes
     stand_in, unit = without_sizes(system), common_unit(itertools.chain(*map(task_times, system.tasks)))
     if not any(task.period for task in system.tasks):
-        unit = sum(Fraction(task.wcet) for task in system.tasks) * _ROOMY  # they must fit one window
+        unit = Fraction(sum(task.wcet for task in system.tasks)) * _ROOMY  # they must fit one window
     levels = (
         task_level(stand_in, [Supply.whole(unit, unit)] * len(system.partitions)),
         partition_level(stand_in),
