@@ -3,7 +3,7 @@
 A counterexample is a point at which no output is positive. Each box is bounded by CROWN from the start, so
 every split tightens all hidden layers. The outputs' linear lower bounds then cut off the part of the box in
 which one of them is positive (as in Clip-and-Verify, 2025), and the rest is halved. The attack tries each
-box's centre and the corner at which its bound is least, and boxes with the lowest values go first.
+box's centre and the corner at which its bound is least, and the lowest values guide the order.
 """
 
 import functools
@@ -36,7 +36,7 @@ CPU_BATCH, ACCELERATOR_BATCH = 32, 4096  # boxes; on a CPU more would leave the 
 RATES = (0.5, 0.5, 0.3, 0.2, 0.1, 0.05)  # of the steps on the outputs' weights and the ReLUs' lower slopes
 OUTWARD = 1 + 8 * rounding.UNIT_ROUNDOFF  # makes up for the few roundings in a length
 SORTED_BOXES = 2**15  # with more than these open, the search is depth first, which bounds its memory
-SORTING_ROUNDS = 8  # between two sorts
+SORTING_ROUNDS = 2  # between two sorts
 MOST_ABANDONED = 4096  # boxes; after the first there is no proof, only the hope of a counterexample
 LINEAR_SHARE = 0.1  # of an input's own effect on the bound, in the choice of the split
 TINY = 1e-30
@@ -94,7 +94,7 @@ def search(
         if time.monotonic() > deadline:
             return Outcome("timeout", None, examined)
         if (rounds := rounds + 1) % SORTING_ROUNDS == 0 and size <= SORTED_BOXES:
-            stack = _taken(stack, np.argsort(-stack.value, kind="stable"))
+            stack = _taken(stack, np.argsort(_promise(stack, rounds // SORTING_ROUNDS), kind="stable"))
         kept = max(size - batch, 0)
         top = _taken(stack, np.resize(np.arange(kept, size), batch))
         own = jax.tree.map(lambda rows, top=top: rows[top.problem], parameters)
@@ -108,6 +108,13 @@ def search(
         abandoned += stuck
         stack = Boxes(*(np.concatenate([old[:kept], new]) for old, new in zip(stack, halves)))
     return Outcome("unknown" if abandoned else "proved", None, examined)
+
+
+def _promise(boxes: Boxes, turn: int) -> np.ndarray:
+    """By turns the lowest value and the largest volume, or one shallow dip would take all the time."""
+    if turn % 2 == 0:
+        return -boxes.value
+    return np.log(boxes.upper - boxes.lower + TINY).sum(1)
 
 
 def _taken(table: Any, rows: Any) -> Any:
