@@ -28,9 +28,9 @@ def command(
         typer.Option(metavar="E", help="Sizes to report at, with pixels in [0, 1]: 0.5, or 2/255,8/255."),
     ] = None,
     method: Annotated[
-        Literal["auto", "crown", "ibp", "tight", "none"],
+        Literal["auto", "crown", "ibp", "tight", "complete", "none"],
         typer.Option(
-            help="How to certify. auto is crown, loosened or skipped where that would take too long."
+            help="How to certify. auto is crown, then branch and bound; less on large networks."
         ),
     ] = "auto",
     steps: Annotated[
@@ -41,7 +41,7 @@ def command(
         int, typer.Option(min=1, help="Queries an image and radius, in attacks on scores.")
     ] = 1000,
     time_limit: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Begin no further work after this long.")
+        float | None, typer.Option(metavar="SECONDS", help="Stop after this long; branch and bound uses what is left.")
     ] = None,
     surrogate: Annotated[
         str | None,

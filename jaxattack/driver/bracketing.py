@@ -19,6 +19,7 @@ from jaxattack.core.model import BlackBox, Model
 from jaxattack.core.norms import Norm
 from jaxattack.driver.brackets import Bracket
 from jaxattack.driver.certification import certify_subject, plan_for
+from jaxattack.driver.deciding import decide
 from jaxattack.driver.portfolio import Portfolio
 from jaxattack.driver.results import STATUSES
 from jaxattack.driver.scoring import Scorer
@@ -30,6 +31,7 @@ _SLOW_IMAGE, _SLOW_RUN = 1.0, 120.0  # estimated seconds; past both, "auto" sett
 _PROBED = 2  # images on which interval bounds are tried, to see whether they are of any use
 _USEFUL = 0.01  # of the distance to an example; a smaller certified radius tells nothing
 _BOUNDS_SHARE = 0.5  # of the time that is left, so that the attacks after them get their turn
+_BRANCHING = 20.0  # estimated seconds of branch and bound, unless a time limit buys more
 _PASSES = 600  # forward passes that the attacks on an image are worth, as a rule
 
 
@@ -56,11 +58,13 @@ def bracket(
         key, model, images, labels, batch_size, quantize, progress: as in `attack`.
         norm: 1, 2 or `math.inf`.
         method: one of `certify`'s; "none" or None for no bounds; or "auto", which is CROWN where that is
-            affordable, else CROWN on interval bounds, and nothing where those prove nothing useful.
+            affordable, else CROWN on interval bounds, and nothing where those prove nothing useful. After
+            CROWN, "auto" spends a fixed amount of branch and bound on what is undecided at `radii`.
         steps: gradients an image for the first search, by `MinimumNorm`: 40, or 100 in L1.
         queries: for each image and radius, in attacks that see only scores.
         radii: sizes of change, in pixel units, that matter most: the attacks work hardest to pass them.
         time_limit: seconds after which no further work begins. A compilation under way is finished.
+            Branch and bound uses all that the other stages leave.
         surrogate: another `Model` of the same images and classes, from which examples are transferred.
 
     Returns:
@@ -117,6 +121,8 @@ def bracket_subject(
         if other is not None:
             attacks.transfer(other)
         attacks.scores()
+        if method in ("auto", "complete") and found.bound_method in ("crown", "complete") and not found.interruption:
+            _branch(found, subject, radii, deadline, quantize, progress)
     except KeyboardInterrupt as interruption:
         found.interruption, found.attacks_finished = interruption, False
     if not found.attacks_finished:
@@ -217,3 +223,17 @@ def _affordable_inner(found: Bracket, subject: Subject, radii: Sequence[float], 
         return None
     found.missing.append(f"{why}, so the hidden layers got interval bounds, which are far looser.")
     return "interval"
+
+
+def _branch(found: Bracket, subject: Subject, radii: Sequence[float], deadline: float, quantize: bool, progress: bool) -> None:
+    def pairs() -> int:
+        return sum(np.count_nonzero(found.undecided(radius)) for radius in radii)
+
+    plan, work = plan_for(subject.model, subject.images.shape[1:]), _BRANCHING * _flops(subject)
+    if not pairs() or plan.inner != "backward":  # a deeper network has too many unstable neurons to split
+        return
+    if progress:
+        print(f"Branch and bound on {pairs():,} undecided pairs of image and ε.", file=sys.stderr)
+    decide(found, subject, radii, plan.work, work, deadline, quantize, progress)
+    if pairs() and deadline == math.inf:
+        found.missing.append(f"{pairs():,} pairs of image and ε are undecided: --time-limit buys more branch and bound.")

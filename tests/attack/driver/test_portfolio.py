@@ -116,3 +116,9 @@ def test_a_stop_keeps_what_is_finished(monkeypatch, cause):
     else:
         _, found = standing(PLAIN, 40, time_limit=1e6)
     assert found.success.all() and not found.attacks_finished and found.missing[-1].startswith(cause)
+
+
+def test_branch_and_bound_decides_what_crown_and_the_attacks_left():
+    left, found = standing(PLAIN, 40, method="auto")
+    assert not left.any() and ((found.lower >= EPSILON) == plain()[:40]).all()
+    assert {"crown"} < set(found.proved_by)
