@@ -11,6 +11,7 @@ import numpy as np
 import jaxattack as ja
 from jaxattack.core.inputs import as_images
 from jaxattack.core.norms import Norm
+from scripts import SHARED
 from scripts.benchmarks.harness import Row, command, timed
 from scripts.samples import CIFAR, RESNET, rightly_classified
 
@@ -106,6 +107,10 @@ def case_pgd_cifar_mlp():
 
 def case_pgd_resnet():
     return _fixed_radius(Bench(RESNET, CIFAR, 32), 0.12)
+
+
+def case_pgd_resnet18():
+    return _fixed_radius(Bench("timm/resnet18.a1_in1k", SHARED / "data/imagenet_224_sample.npz", 8), 0.3)
 
 
 def case_minimum_norm_mnist():

@@ -88,7 +88,29 @@ def random_resnet18():
     return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000))
 
 
+class Timm(nn.Module):
+    """A trained network of timm's, from pixels in [0, 1], in PyTorch's faster layout."""
+
+    def __init__(self, source):
+        import timm
+
+        super().__init__()
+        self.network = timm.create_model(source.removeprefix("timm/"), pretrained=True)
+        self.network.to(memory_format=torch.channels_last)
+        self.mean, self.deviation = (
+            torch.tensor(self.network.pretrained_cfg[name]).view(1, -1, 1, 1) for name in ("mean", "std")
+        )
+
+    def forward(self, images):
+        images = images.flatten(1).view(images.shape)  # torchattacks needs a contiguous gradient
+        return self.network(
+            ((images - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
+        )
+
+
 def twin(source):
+    if str(source).startswith("timm/"):
+        return Timm(source).eval().requires_grad_(False)
     return (ResNet20() if source == RESNET else mlp(source)).eval().requires_grad_(False)
 
 
