@@ -29,9 +29,7 @@ def command(
     ] = None,
     method: Annotated[
         Literal["auto", "crown", "ibp", "tight", "complete", "none"],
-        typer.Option(
-            help="How to certify. auto is crown, then branch and bound; less on large networks."
-        ),
+        typer.Option(help="How to certify. auto is crown, then branch and bound; less on large networks."),
     ] = "auto",
     steps: Annotated[
         int | None,
@@ -41,7 +39,8 @@ def command(
         int, typer.Option(min=1, help="Queries an image and radius, in attacks on scores.")
     ] = 1000,
     time_limit: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Stop after this long; branch and bound uses what is left.")
+        float | None,
+        typer.Option(metavar="SECONDS", help="Stop after this long; branch and bound uses what is left."),
     ] = None,
     surrogate: Annotated[
         str | None,

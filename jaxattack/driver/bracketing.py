@@ -121,7 +121,11 @@ def bracket_subject(
         if other is not None:
             attacks.transfer(other)
         attacks.scores()
-        if method in ("auto", "complete") and found.bound_method in ("crown", "complete") and not found.interruption:
+        if (
+            method in ("auto", "complete")
+            and found.bound_method in ("crown", "complete")
+            and not found.interruption
+        ):
             _branch(found, subject, radii, deadline, quantize, progress)
     except KeyboardInterrupt as interruption:
         found.interruption, found.attacks_finished = interruption, False
@@ -178,11 +182,12 @@ def _certify(
     if subject.scorer.random or subject.scorer.depends_on_batch:
         found.missing.append("Bounds need scores that depend on the image alone: nothing is certified.")
         return
-    if found.interruption or (left := deadline - time.monotonic()) <= 0:
-        found.missing.append("The run ended before the bounds: nothing is certified.")
-        return
-    deadline = time.monotonic() + _BOUNDS_SHARE * left
     try:
+        plan_for(subject.model, subject.images.shape[1:])  # only traces, and names what has no bounds
+        if found.interruption or (left := deadline - time.monotonic()) <= 0:
+            found.missing.append("The run ended before the bounds: nothing is certified.")
+            return
+        deadline = time.monotonic() + _BOUNDS_SHARE * left
         inner = _affordable_inner(found, subject, radii, progress) if method == "auto" else "auto"
         if inner is None:
             return
@@ -225,7 +230,9 @@ def _affordable_inner(found: Bracket, subject: Subject, radii: Sequence[float], 
     return "interval"
 
 
-def _branch(found: Bracket, subject: Subject, radii: Sequence[float], deadline: float, quantize: bool, progress: bool) -> None:
+def _branch(
+    found: Bracket, subject: Subject, radii: Sequence[float], deadline: float, quantize: bool, progress: bool
+) -> None:
     def pairs() -> int:
         return sum(np.count_nonzero(found.undecided(radius)) for radius in radii)
 
@@ -236,4 +243,6 @@ def _branch(found: Bracket, subject: Subject, radii: Sequence[float], deadline: 
         print(f"Branch and bound on {pairs():,} undecided pairs of image and ε.", file=sys.stderr)
     decide(found, subject, radii, plan.work, work, deadline, quantize, progress)
     if pairs() and deadline == math.inf:
-        found.missing.append(f"{pairs():,} pairs of image and ε are undecided: --time-limit buys more branch and bound.")
+        found.missing.append(
+            f"{pairs():,} pairs of image and ε are undecided: --time-limit buys more branch and bound."
+        )

@@ -50,7 +50,13 @@ def decide(
                 above = np.nextafter(epsilons[rows].astype(np.float32), np.float32(np.inf))
                 budget = Budget(work=each, deadline=deadline)
                 verdicts = verify_subject(
-                    subject.take(rows), above, found.norm, budget, verifier, interruptible=True, quantize=quantize
+                    subject.take(rows),
+                    above,
+                    found.norm,
+                    budget,
+                    verifier,
+                    interruptible=True,
+                    quantize=quantize,
                 )
                 _enter(found, subject, rows, epsilons[rows], verdicts)
                 spent = min(verdicts.work.sum() + len(rows) * (crown_work + _SETUP_WORK), left)
@@ -78,7 +84,9 @@ def _most_promising(found: Bracket, epsilons: np.ndarray) -> np.ndarray:
     return rows[np.argsort(epsilons[rows] / np.maximum(found.lower[rows], TINY), kind="stable")[:_GROUP]]
 
 
-def _enter(found: Bracket, subject: Subject, rows: np.ndarray, epsilons: np.ndarray, verdicts: Verdicts) -> None:
+def _enter(
+    found: Bracket, subject: Subject, rows: np.ndarray, epsilons: np.ndarray, verdicts: Verdicts
+) -> None:
     for reason, name in _PROOFS.items():
         proved = (verdicts.status == "proved") & (verdicts.reason == reason)
         found.enter_proofs(rows[proved], epsilons[proved], name)

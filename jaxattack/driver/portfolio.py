@@ -104,7 +104,7 @@ class Portfolio:
         """An attack on scores alone: on a few images as a check, and on all if that beats the gradients."""
         found, before = self.found, self.next_radii()
         if (lost := found.correct & (self.blind | ~found.success)).any():
-            if isinstance(self.subject.model, Model):
+            if isinstance(self.subject.model, Model) and found.attacks_finished:
                 found.missing.append(
                     f"Gradients gave no example for {lost.sum()} images. Attacks that see only scores took "
                     "over, so the true distances may be far smaller than those found."
