@@ -77,6 +77,11 @@ class Attack(PyTree, abc.ABC):
         """The norm in which this attack needs the certified radius as `goal.floor`, if it does."""
         return None
 
+    @property
+    def floor_method(self) -> str:
+        """The method of `certify` that gives that radius."""
+        return "crown"
+
 
 class Found(NamedTuple):
     """What a gradient attack has to show."""

@@ -82,7 +82,7 @@ def attack_one(
 
     floor = jnp.float32(0)
     if method.floor_norm is not None:
-        floor = certify_one(model, image, label, norm=method.floor_norm).radius
+        floor = certify_one(model, image, label, norm=method.floor_norm, method=method.floor_method).radius
     goal = Goal(
         image, label, target, jnp.float32(0), floor, quantize, logit_unit(peak), OUT_OF_REACH * exhaustive
     )

@@ -110,7 +110,9 @@ def attack_subject(
     if floors is not None:
         floor[:] = floors
     elif method.floor_norm is not None:
-        floor[:] = certify_subject(subject, method.floor_norm, progress=bool(progress)).radius
+        floor[:] = certify_subject(
+            subject, method.floor_norm, method.floor_method, progress=bool(progress)
+        ).radius
     units = scorer.units(subject.logits)
     margins, slack = margins_of(subject.logits, labels, targets) / units, scorer.slack / units
     goals = Goal(subject.images, labels, targets, margins + slack, floor, quantize, units, slack)  # type: ignore[arg-type]

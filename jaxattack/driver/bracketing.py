@@ -24,9 +24,9 @@ from jaxattack.driver.portfolio import Portfolio
 from jaxattack.driver.results import STATUSES
 from jaxattack.driver.scoring import Scorer
 from jaxattack.driver.subject import Subject, prepare
+from jaxsweep.devices import Devices, device_plan
 from jaxsweep.errors import InputError
 
-_BOUND_RATE = 5e10  # a plan's floating-point operations that two CPU cores get through in a second
 _SLOW_IMAGE, _SLOW_RUN = 1.0, 120.0  # estimated seconds; past both, "auto" settles for cheaper bounds
 _PROBED = 2  # images on which interval bounds are tried, to see whether they are of any use
 _USEFUL = 0.01  # of the distance to an example; a smaller certified radius tells nothing
@@ -51,11 +51,12 @@ def bracket(
     progress: bool = False,
     time_limit: float | None = None,
     surrogate: Model | None = None,
+    devices: Devices = None,
 ) -> Bracket:
     """Search for each image's closest example with a portfolio of attacks, and certify a radius around it.
 
     Args:
-        key, model, images, labels, batch_size, quantize, progress: as in `attack`.
+        key, model, images, labels, batch_size, quantize, progress, devices: as in `attack`.
         norm: 1, 2 or `math.inf`.
         method: one of `certify`'s; "none" or None for no bounds; or "auto", which is CROWN where that is
             affordable, else CROWN on interval bounds, and nothing where those prove nothing useful. After
@@ -72,7 +73,7 @@ def bracket(
         Ctrl-C it warns, and returns what is finished.
     """
     Norm.of(norm)
-    subject = prepare(model, images, labels, batch_size).probed()
+    subject = prepare(model, images, labels, batch_size, devices).probed()
     found = bracket_subject(
         key, subject, norm, method, steps, queries, radii, quantize, progress, time_limit, surrogate
     )
@@ -164,6 +165,11 @@ def _print_estimate(subject: Subject) -> None:
     print(f"Attacks: roughly {_duration(seconds)}, and compilation.", file=sys.stderr)
 
 
+def _flops(subject: Subject) -> float:
+    devices = subject.scorer.devices
+    return device_plan(devices).flops * len(devices or [None])
+
+
 def _duration(seconds: float) -> str:
     return f"{seconds / 60:,.0f} minutes" if seconds > 120 else f"{max(seconds, 1):.0f} s"
 
@@ -211,7 +217,7 @@ def _certify(
 def _affordable_inner(found: Bracket, subject: Subject, radii: Sequence[float], progress: bool) -> str | None:
     """How CROWN should bound the hidden layers; None if what is affordable would prove nothing useful."""
     plan, rows = plan_for(subject.model, subject.images.shape[1:]), np.flatnonzero(found.correct)
-    each = plan.work / _BOUND_RATE
+    each = plan.work / _flops(subject)
     if not rows.size or (plan.inner != "interval" and (each <= _SLOW_IMAGE or each * len(rows) <= _SLOW_RUN)):
         if progress:
             print(f"Bounds: roughly {_duration(each * len(rows))}, and compilation.", file=sys.stderr)

@@ -14,6 +14,7 @@ from jaxattack.core.norms import Norm
 from jaxattack.driver.bracketing import bracket_subject, warn_if_interrupted
 from jaxattack.driver.brackets import AT_RADIUS, Bracket
 from jaxattack.driver.subject import Subject, prepare
+from jaxsweep.devices import Devices
 from jaxsweep.errors import InputError
 from jaxsweep.files import StrPath
 
@@ -132,6 +133,7 @@ def evaluate(
     data_name: str | None = None,
     files: Sequence[str] | None = None,
     batch_size: int | None = None,
+    devices: Devices = None,
     **options: Any,
 ) -> Evaluation:
     """Measure a model's clean, certified and attacked accuracy.
@@ -145,6 +147,7 @@ def evaluate(
         epsilons: the sizes of change to report at, with pixels in [0, 1]; by default five usual ones.
         class_names, data_name, files: for the report. `files` says where each image came from.
         batch_size: the most images in one call of the model.
+        devices: JAX devices to spread each batch over.
         options: those of `bracket`, such as `method`, `time_limit` and `surrogate`.
 
     Returns:
@@ -158,7 +161,7 @@ def evaluate(
     """
     Norm.of(norm)
     subject = prepare(
-        model, images, labels, batch_size, class_names=class_names, files=files, data_name=data_name
+        model, images, labels, batch_size, devices, class_names=class_names, files=files, data_name=data_name
     )
     evaluation = evaluate_subject(key, subject, norm, epsilons, **options)
     warn_if_interrupted(evaluation.bracket)

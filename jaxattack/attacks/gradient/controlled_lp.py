@@ -37,6 +37,7 @@ class ControlledLp(LpAttack, DescentAttack):
         rivals: the most classes to try.
         direction: "margin", or "bound" for the gradient of Eq. 19's bound gap. A new one compiles again.
         loss: "margin", or one of `PGD`'s, which then picks the class too. A new one compiles again.
+        certificate: the method of `certify` that gives ε_NNS. "complete" is the nearest to the true radius.
 
     Example:
         >>> import jax, jaxattack as ja
@@ -55,6 +56,7 @@ class ControlledLp(LpAttack, DescentAttack):
     rivals: int = traced(9, low=1)
     direction: str = static("margin", choices=("margin", "bound"))
     loss: Loss = static("margin")
+    certificate: str = static("crown", choices=("ibp", "crown", "tight", "complete"))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -64,6 +66,10 @@ class ControlledLp(LpAttack, DescentAttack):
     @property
     def floor_norm(self) -> float | None:
         return self.norm if self.tau is not None or self.direction == "bound" else None
+
+    @property
+    def floor_method(self) -> str:
+        return self.certificate
 
     def limits(self, goal: Goal) -> Limits:
         return Limits(self.norm, self._radius(goal), exact=True)
