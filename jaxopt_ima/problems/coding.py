@@ -16,7 +16,7 @@ ONE = 2**BITS
 
 class Mutation(NamedTuple):
     rate: ArrayLike | None  # the share of children that mutate; None for the coding's own
-    index: ArrayLike  # η of polynomial mutation
+    distribution_index: ArrayLike  # η of polynomial mutation
     reset_rate: ArrayLike  # the share of mutated real variables that are drawn anew instead
 
 

@@ -42,8 +42,8 @@ class FunctionProblem(Problem):
     """
 
     evaluate: Callable[[Any, Array], tuple[Any, Any]] = static()
-    lower: Any
-    upper: Any
+    lower: Any  # type: ignore[misc]  # `static()` gives no default
+    upper: Any  # type: ignore[misc]
     params: Any = None
     integer: Any = False
     front: Any = None

@@ -78,7 +78,7 @@ class RealCoding(Coding):
         chosen = draws.uniform((size,)) < (1 if mutation.rate is None else mutation.rate)
         chance, children = computed_once((jnp.where(chosen[None], jnp.float32(1 / count), 0), children))
         side, share, _ = _signed_draw(draws, children.shape)
-        step = product(1 - _root(share, 1 / (mutation.index + 1)), self.upper - self.lower)
+        step = product(1 - _root(share, 1 / (mutation.distribution_index + 1)), self.upper - self.lower)
         if self.integer is not None:
             step = jnp.where(self.integer, jnp.maximum(step, 1), step)
         lot = draws.uniform(children.shape)

@@ -39,9 +39,9 @@ class BulkChecker:
         self.level, timing = level, level.timing
         self.points = _scheduling_points(timing) if timing and level.periodic else None
         self.vectorised = not (timing and timing.supplies) or self.points is not None
-        rates = [[size and own.weight / size for size in own.size] for own in level.resources]
-        divisors = [math.lcm(*(rate.denominator for rate in column)) for column in zip(*rates)]
-        rates = [[int(rate * divisor) for rate, divisor in zip(row, divisors)] for row in rates]
+        shares = [[size and own.weight / size for size in own.size] for own in level.resources]
+        divisors = [math.lcm(*(rate.denominator for rate in column)) for column in zip(*shares)]
+        rates = [[int(rate * divisor) for rate, divisor in zip(row, divisors)] for row in shares]
         totals = [sum(map(max, own.demand)) for own in level.resources]
         cost = sum(timing.wcet) * len(level.items) if timing else sum(delay for *_, delay in level.delays)
         largest = max(
