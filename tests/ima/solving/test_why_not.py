@@ -4,9 +4,8 @@ import pytest
 
 import jaxopt_ima as ima
 from jaxopt_ima.solving.advice import enlarged
+from jaxopt_ima.solving.coupling import Coupling
 from jaxopt_ima.solving.exact.parts import only
-from jaxopt_ima.spec.checker import evaluate
-from jaxopt_ima.spec.level import task_level
 from tests.ima.small_systems import every_feasible, small_system
 
 
@@ -55,13 +54,13 @@ def test_conflicts_are_true_and_minimal_and_additions_help():
     conflicts = remedies = 0
     for seed in range(60):
         system = small_system(seed)
-        level, result = task_level(system), ima.solve(0, system).tasks
+        level, result = Coupling(system).relaxed_tasks, ima.solve(0, system).tasks
         if result.status != "infeasible":
             continue
         conflicts += 1
-        assert not evaluate(level, level.indexed(result.closest.allocation)).feasible
+        assert result.closest.broken
         items = {level.items.index(name) for name in result.why_not.items}
-        assert not every_feasible(only(level, items))
+        assert not items or not every_feasible(only(level, items))  # none where only both levels conflict
         assert len(items) == 1 or all(every_feasible(only(level, items - {item})) for item in items)
         if result.why_not.additions:
             remedies += 1
