@@ -44,7 +44,11 @@ def solve_levels(solver: LevelSolver, coupling: Coupling) -> tuple[Outcome, Outc
     if not pool.offer():
         nodes = solver.solve(coupling.nodes, _FIRST_SHARE)
         if nodes.proof:
-            return _alone(tasks), nodes
+            # A proof on whole windows doesn't hold for all windows, so it names no conflict.
+            unproved = tasks.proof and Proof(
+                "the tasks fit no whole windows, and the partitions no nodes", ()
+            )
+            return _alone(dataclasses.replace(tasks, proof=unproved)), nodes
         proof = joint_proofs.find_design(solver, pool, solver.proof_budget(_EXISTENCE_SECONDS))
     assert nodes is not None
     if pool.offer():
