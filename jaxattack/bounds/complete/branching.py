@@ -18,9 +18,9 @@ from jaxattack.bounds.complete.dual import TINY, Iterate
 from jaxattack.bounds.complete.packing import Packed
 from jaxattack.bounds.propagation import in_full_precision
 
-STEPS = 3  # for each subproblem; twelve close only a tenth more, from a parent's solution
+STEPS = 3  # for each subproblem; eight take twice as long, and save a tenth to a fifth of the tree
 PRIOR_SPLITS = 3  # a pseudo-cost starts from the average, with the weight of this many splits
-PSEUDO_COST_POWER = 0.7
+WORSE_SIDE, BETTER_SIDE = 0.25, 0.6  # the powers in which the pseudo-costs of a split's two sides count
 FIRST_LAYER_WEIGHT = 0.3  # rising to 1 for the last: an early split gains less than its intercept promises
 RETRIES = 200  # rounds for a subproblem with no split left, whose dual is that of a plain linear programme
 RETRY_HALVING = 25  # after so many of them, its steps are half as long
@@ -157,7 +157,7 @@ def _best_split(
     gains, estimated = pseudo_costs.sum((0, 1)) + TINY
     prior = PRIOR_SPLITS * estimated / (solved + 1)
     ratios = (pseudo_costs[..., 0] / prior + gains / estimated + 1e-6) / (pseudo_costs[..., 1] / prior + 1)
-    factors = jnp.concatenate(weights) * (ratios[0] * ratios[1]) ** (PSEUDO_COST_POWER / 2)
+    factors = jnp.concatenate(weights) * ratios.min(0) ** WORSE_SIDE * ratios.max(0) ** BETTER_SIDE
     each = jnp.concatenate(estimates)
     neuron = (each * factors[:, None]).argmax(0).astype(jnp.int32)
     estimate = jnp.take_along_axis(each, neuron[None], 0)[0]

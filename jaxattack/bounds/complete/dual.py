@@ -26,13 +26,13 @@ class Rates(NamedTuple):
 
     primal: float
     slope: float
-    multiplier: float
+    multiplier: float | None  # None where nothing is split
     decay: float  # of the last two, over one run of steps
 
 
 # Both were tuned on the count of subproblems, on convolutional networks for MNIST and CIFAR-10.
-COLD = Rates(primal=1e3, slope=3.0, multiplier=0.0, decay=0.1)  # from CROWN's slopes
-WARM = Rates(primal=0.7, slope=0.5, multiplier=2.0, decay=0.3)  # from a parent's solution
+COLD = Rates(primal=1e3, slope=3.0, multiplier=None, decay=0.1)  # from CROWN's slopes
+WARM = Rates(primal=0.7, slope=0.5, multiplier=4.5, decay=0.3)  # from a parent's solution
 LARGEST_SLOPE_STEP = 0.5
 # β's step is in proportion to its neuron's coefficient, plus this share of the layer's mean and of β itself.
 # The last lets it grow without limit, which proves a branch empty.
@@ -127,7 +127,7 @@ def _step(
         gradient = z * inverse_width
         moved = dual + scale[None] * jnp.clip(rates.slope * gradient, -LARGEST_SLOPE_STEP, LARGEST_SLOPE_STEP)
         moved = jnp.clip(moved, 0, 1)
-        if rates.multiplier:
+        if rates.multiplier is not None:
             size = abs(on) + MULTIPLIER_FLOOR * (typical + dual + abs(bound)[None] * inverse_width)
             multiplier = jnp.maximum(dual - (scale * rates.multiplier)[None] * size * side * gradient, 0)
             moved = jnp.where(side == 0, moved, multiplier)

@@ -1,8 +1,8 @@
 """A reduced network as arrays of a few shapes, with its matrices in block-sparse form.
 
 A convolution's neuron reads few inputs, and its neighbours read nearly the same ones. So a matrix is cut into
-tiles of rows, and each tile keeps only the columns that it uses. Arrays have a row for each neuron and a
-column for each subproblem: on a CPU, products in that layout are nearly twice as fast.
+tiles of neighbours, and each tile keeps only the columns that it uses. Arrays have a row for each neuron
+and a column for each subproblem: on a CPU, products in that layout are nearly twice as fast.
 """
 
 from typing import Any, NamedTuple
@@ -54,6 +54,7 @@ class Packed(NamedTuple):
 
     region: Region  # flat, and padded with entries that can't move
     layers: list[PackedLayer]
+    input_places: Array  # where each entry of the input lies in δ
 
 
 class Shape(NamedTuple):
@@ -89,13 +90,17 @@ class Shape(NamedTuple):
         )
 
 
-def pack(layers: list[ReducedLayer], region: Region, shapes: list[Shape]) -> tuple[Packed, Shape]:
+def pack(
+    layers: list[ReducedLayer], region: Region, input_shape: tuple[int, ...], shapes: list[Shape]
+) -> tuple[Packed, Shape]:
     """The problem in the cheapest of the `shapes` that suits it; if none does, a new one is added to them."""
     inputs = layers[0].weights[0].shape[1]
-    orders = [np.arange(inputs), *(_by_position(layer.weights[0]) for layer in layers[:-1])]
+    coordinates = np.indices((1, *input_shape), np.float32).reshape(-1, inputs).T
+    fields = (_field_centres(layer.weights[0], coordinates) for layer in layers[:-1])
+    orders = [_clustered(points) for points in (coordinates, *fields)]
     orders.append(np.arange(len(layers[-1].bias)))
     blocks = [
-        [block[order] if j == 0 else block[order].take(orders[j], 1) for j, block in enumerate(layer.weights)]
+        [block[order].take(columns, 1) for block, columns in zip(layer.weights, orders)]
         for layer, order in zip(layers, orders[1:])
     ]
     matrices = [np.concatenate(row, 1) for row in blocks[:-1]]
@@ -126,13 +131,24 @@ def pack(layers: list[ReducedLayer], region: Region, shapes: list[Shape]) -> tup
         vectors = layer.bias, layer.error, layer.lower, layer.upper, layer.lines
         columns = jax.tree.map(lambda v, k=k: _padded(v[orders[k + 1]], shape.sizes[k + 1])[:, None], vectors)
         packed.append(PackedLayer(tiles[k] if k < count - 1 else None, tiles[count - 1 + k], *columns))
-    low, high = (_padded(np.ravel(end), shape.sizes[0]) for end in jax.device_get(region.interval((inputs,))))
-    return jax.device_put(Packed(region.replace(down=-low, up=high), packed)), shape
+    ends = jax.device_get(region.interval((inputs,)))
+    low, high = (_padded(np.ravel(end)[orders[0]], shape.sizes[0]) for end in ends)
+    return jax.device_put(Packed(region.replace(down=-low, up=high), packed, np.argsort(orders[0]))), shape
 
 
-def _by_position(weights: np.ndarray) -> np.ndarray:
-    """An order in which neighbours read nearly the same inputs: by the first that each reads."""
-    return np.argsort((weights != 0).argmax(1), kind="stable")
+def _clustered(points: np.ndarray) -> np.ndarray:
+    """An order of points (count, axes) in which those of a tile lie close: the leaves of a k-d tree."""
+    if len(points) <= TILE:
+        return np.arange(len(points))
+    order = np.argsort(points[:, points.var(0).argmax()], kind="stable")
+    halves = np.split(order, [round_up(len(points) // 2, TILE)])
+    return np.concatenate([half[_clustered(points[half])] for half in halves])
+
+
+def _field_centres(weights: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
+    """The middle of the inputs that each neuron reads."""
+    reads = (weights != 0).astype(np.float32)
+    return reads @ coordinates / np.maximum(reads.sum(1, keepdims=True), 1)
 
 
 def _tiled(

@@ -87,7 +87,7 @@ class Verifier:
         attack = _Attack(function, centre, region, self.slack)
         if np.isfinite(bounds).all() and reduced_bytes(found, centre.size) <= memory // 2:
             layers = reduce(function, centre, region, found)
-            problem, shape = pack(layers, region, self.shapes)
+            problem, shape = pack(layers, region, centre.shape, self.shapes)
             compiled = self.compiled.setdefault(shape, set())
             return _BranchAndBound(problem, shape, layers[-1].indices, attack, memory // 2, compiled).run
         outputs = np.resize(np.argsort(bounds)[: np.sum(~(bounds > 0))], STARTS)
@@ -107,7 +107,7 @@ class _Attack(NamedTuple):
 
     def start(self, changes: np.ndarray, outputs: np.ndarray) -> tuple[Array, Array]:
         """The least value near these flat changes, each of which is to lower one output, and where it is."""
-        return _descend(self.function, self.centre, self.region, changes[:, : self.centre.size], outputs)
+        return _descend(self.function, self.centre, self.region, changes, outputs)
 
     def checked(self, value: Array, point: Array) -> np.ndarray | None:
         """The point, if it is a counterexample."""
@@ -209,7 +209,7 @@ class _BranchAndBound:
 
     def _attack(self, changes: np.ndarray, outputs: np.ndarray, bounds: np.ndarray) -> None:
         lowest = np.resize(np.argsort(bounds)[: max(np.sum(bounds <= 0), 1)], STARTS)
-        starts = changes[lowest], self.outputs[outputs[lowest]]
+        starts = changes[lowest][:, np.asarray(self.problem.input_places)], self.outputs[outputs[lowest]]
         point = self.attack.checked(*self._call(_Attack.start, self.attack, *starts))
         if point is not None:
             raise _Stop("broken", point)
