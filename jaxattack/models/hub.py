@@ -45,7 +45,7 @@ def load_timm(source: str) -> "Model | BlackBox":
     try:
         known = Description.model_validate_json(about.read_bytes())
         options: dict[str, Any] = {"layout": "nchw", "mean": known.mean, "deviation": known.deviation}
-        return known.onto(load_onnx(file, black_box=False, **options).replace(name=source))
+        return known.onto(dataclasses.replace(load_onnx(file, black_box=False, **options), name=source))
     except (OSError, ValueError, InputError):  # not there yet, or damaged
         module = _create(source)
     from jaxattack.models.pytorch import load_module

@@ -168,7 +168,7 @@ def _test_images(shape: tuple[int, ...]) -> np.ndarray:
     """Noise over gradients of different brightness, so that the images differ at every scale."""
     generator = np.random.default_rng(0)
     slopes = generator.random((TEST_IMAGES, 1, 1, shape[2])) * np.linspace(0, 1, shape[0])[:, None, None]
-    return np.float32(0.7 * slopes + 0.3 * generator.random((TEST_IMAGES, *shape)))
+    return (0.7 * slopes + 0.3 * generator.random((TEST_IMAGES, *shape))).astype(np.float32)
 
 
 def _export(scores: _Scores, images: torch.Tensor, newer: bool, free_batch: bool) -> bytes:

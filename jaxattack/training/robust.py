@@ -49,7 +49,7 @@ def certified_loss(model: Model, images: Array, labels: Array, epsilon: Array, n
 
 
 def worst_images(
-    key: Array, model: Model, images: Array, labels: Array, epsilon: Array, norm: Norm, steps: int
+    key: Array, model: Model, images: Array, labels: Array, epsilon: Any, norm: Norm, steps: int
 ) -> Array:
     """PGD's last point for every image, whether it is misclassified or not."""
     method = PGD(epsilon, norm.order, steps, min(PATH_LENGTH / steps, LONGEST_STRIDE))

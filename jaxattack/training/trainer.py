@@ -173,7 +173,9 @@ def _initial_weights(key: Array, card: Card, recipe: Recipe) -> tuple[dict[str, 
     copied = {}
     if recipe.start:
         given = catalogue.find_weights(recipe.start)
-        copied = {name: given[name] for name in weights if np.shape(given.get(name)) == weights[name].shape}
+        copied = {
+            name: given[name] for name in weights if np.shape(given.get(name, 0)) == weights[name].shape
+        }
         if not any(array.ndim > 1 for array in copied.values()):
             raise InputError(f"no layer of {recipe.start} fits {card.architecture}")
         weights |= jax.device_put(copied)
