@@ -24,6 +24,9 @@ from .core.convolution import convolve as convolve
 from .core.model import BlackBox as BlackBox
 from .core.model import Model as Model
 from .data import load_data as load_data
+from .driver.analyses import Certify as Certify
+from .driver.analyses import Evaluate as Evaluate
+from .driver.analyses import Verify as Verify
 from .driver.attacking import attack as attack
 from .driver.bracketing import bracket as bracket
 from .driver.brackets import Bracket as Bracket

@@ -24,6 +24,10 @@ class Registry(Mapping[str, type]):
     def __len__(self) -> int:
         return len(self._entries)
 
+    def including(self, entries: Mapping[str, str]) -> "Registry":
+        """A registry with these entries too."""
+        return Registry(self._kind, {**self._entries, **entries})
+
     def name_of(self, instance: object) -> str:
         """The registered name of an instance's class, or else the class's own name."""
         kind = type(instance)

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from jaxattack.attacks import ATTACKS
 from jaxattack.cli.options import DEFAULT_MODEL, Inputs, with_inputs
+from jaxattack.driver.methods import METHODS
 from jaxsweep.errors import InputError
 from jaxsweep.registry import parse_settings, parse_vary
 from jaxsweep.results import ResultFolder
@@ -18,7 +18,7 @@ def command(
     inputs: Inputs,
     out: shared.OutOption,
     attack: Annotated[
-        list[str], typer.Option("--attack", "--method", help=f"May be repeated: {', '.join(ATTACKS)}.")
+        list[str], typer.Option("--attack", "--method", help=f"May be repeated: {', '.join(METHODS)}.")
     ],
     model: Annotated[
         list[str] | None,
@@ -42,7 +42,7 @@ def command(
     process: shared.ProcessOption = None,
     force: ForceOption = False,
 ) -> None:
-    """Run attacks over a grid of models, parameters and seeds, into a folder that resumes."""
+    """Run attacks, certify, verify or evaluate over a grid of settings, into a folder that resumes."""
     axes, fixed = parse_vary(vary), parse_settings(settings)
     shared.join(distributed, coordinator, processes, process)
     subjects = {source: inputs.open(source) for source in model or [DEFAULT_MODEL]}
@@ -64,7 +64,7 @@ def command(
         {source: subject.model for source, subject in subjects.items()},
         first.images,
         first.labels,
-        ATTACKS.build_all(attack, fixed),
+        METHODS.build_all(attack, fixed),
         seeds=seeds,
         vary=axes,
         batch_size=batch_size,

@@ -22,7 +22,7 @@ from jaxattack.bounds.scores import bound_scores
 from jaxattack.core.batching import map_batches
 from jaxattack.core.inputs import as_images, as_pixels
 from jaxattack.core.model import BlackBox, Model
-from jaxattack.core.norms import Norm
+from jaxattack.core.norms import LINF, Norm
 from jaxattack.driver.subject import Subject, prepare
 from jaxsweep.devices import blocks_threads, device_plan, round_up, working_bytes
 from jaxsweep.errors import InputError
@@ -279,6 +279,13 @@ def _score_bounds(
         valid = (in_pixel_range(image) | (not box)) & (epsilon >= 0)  # traced ones have not been checked
         return jnp.where(valid, ends[0], jnp.nan), jnp.where(valid, ends[1], jnp.nan)
 
+    if plan.method == "ibp" and norm is LINF:  # no loop to end early, and a training step needs whole batches
+        lanes = int(options.memory or working_bytes(None)) // (
+            2 * classifier.network.nodes[-1].size * plan.row_bytes
+        )
+        return lax.map(
+            lambda pair: one(*pair), (images, epsilons), batch_size=min(max(lanes, 1), len(images))
+        )
     return _map(one, plan, options, images, epsilons)
 
 

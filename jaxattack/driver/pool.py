@@ -117,7 +117,9 @@ class Pool:
         sizes = sorted(
             {max(min(size // cost, self.most_lanes), least) for size in scorer.sizes}, reverse=True
         )
-        size = size_for(count, sizes)
+        # An accelerator takes about as long for a pool that is partly idle, and two turns twice as long.
+        holding = min((size for size in sizes if size >= count), default=sizes[0])
+        size = holding if scorer.plan.accelerator else size_for(count, sizes)
         # A gradient keeps the activations, and adds as many.
         if scorer.plan.accelerator and not scorer.chosen and 2 * size * each > scorer.safe_size:
             size = fitting_size(lambda size: self._traced(size).lower(), size, scorer.devices)

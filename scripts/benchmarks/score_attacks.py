@@ -1,5 +1,6 @@
 """Attacks that only see scores, against torchattacks and against the bare model's own pace."""
 
+import functools
 import json
 import math
 
@@ -13,6 +14,7 @@ from jaxattack.driver.scoring import scorer_for
 from scripts import SHARED
 from scripts.benchmarks.gradient_attacks import Bench
 from scripts.benchmarks.harness import Row, command, timed
+from scripts.benchmarks.networks import in_pytorch, random_vgg16
 from scripts.samples import CIFAR, RESNET
 
 QUERIES = 1000
@@ -76,6 +78,31 @@ def case_query_pace_resnet():
     return _pace(
         "200 queries, 64 images, ResNet-20", ja.load_model(RESNET), *ja.load_data(CIFAR, limit=64), methods
     )
+
+
+def case_patches_vgg16(sides=(224, 32)):
+    """ε is so small that no image falls, and every query is made."""
+    import torch
+
+    for side in sides:
+        model, count, queries = random_vgg16(side), *((2, 224) if side == 224 else (16, 226))
+        images = np.random.default_rng(0).random((max(count, 4), side, side, 3), np.float32)
+        network, batch = (
+            in_pytorch(model),
+            torch.from_numpy(np.resize(images, (4 if side == 224 else 128, side, side, 3))),
+        )
+        with torch.inference_mode():
+            _, warm, scores = timed(lambda network=network, batch=batch: network(batch), 1)
+        bare, labels = len(batch) / warm, scores.argmax(1).numpy()[:count]
+        peer = f"PyTorch's bare forward pass, channels last, {len(batch)} images"
+        for method in (ja.ASES(epsilon=1e-3, queries=queries), ja.PatchSearch(epsilon=1e-3, queries=queries)):
+            run = functools.partial(ja.attack, jax.random.key(0), model, images[:count], labels)
+            first = timed(functools.partial(run, method.replace(queries=3)), 0)[0]  # only compiles
+            _, warm, result = timed(functools.partial(run, method), 0)
+            name, pace = type(method).__name__, result.queries.sum() / warm
+            work = f"{name}, {count} × {queries} queries, VGG16 at {side} px"
+            yield Row(work, name, first + warm, warm, f"{pace:,.1f} queries/s, {pace / bare:.2f} × PyTorch's")
+            yield Row(work, peer, np.nan, result.queries.sum() / bare, f"{bare:,.1f} images/s", True)
 
 
 def case_patches_large_images():

@@ -2,6 +2,7 @@
 
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,13 +11,16 @@ import numpy as np
 
 import jaxattack as ja
 import jaxopt_ima as ima
+from jaxattack.driver import sweeping
 from jaxopt_ima.algorithms import ALGORITHMS
 from jaxopt_ima.study.subjects import subjects_of
 from jaxopt_ima.study.sweeping import job_of
+from jaxsweep.devices import device_plan, planned
 from jaxsweep.runs.folder import Chunk, write_chunk
 from jaxsweep.runs.grid import variants
 from scripts import SHARED
 from scripts.benchmarks.harness import Row, command, timed
+from scripts.samples import CIFAR, RESNET
 
 KEY = jax.random.key(0)
 RUNS, BARE_RUNS, BARE_IMAGES = 10_000, 125, 500
@@ -91,6 +95,38 @@ def case_attack_sweep() -> Iterator[Row]:
         f"{np.mean(found):.1%} broken",
         True,
     )
+
+
+def case_attack_sweep_few_images() -> Iterator[Row]:
+    model, (images, labels) = ja.load_model("mnist-mlp"), ja.load_data("digits", limit=4)
+    work, method, radii = "PGD-L2, 64 values of ε × 4 digits", ja.PGD(steps=100), np.linspace(0.01, 0.3, 64)
+    first, warm, rows = timed(
+        lambda: ja.sweep(KEY, model, images, labels, method, vary={"epsilon": radii}).rows
+    )
+    rate = rows["queries"].sum() / warm
+    batch = np.tile(images, (64, 1, 1, 1)), np.tile(labels, 64)
+    *times, result = timed(lambda: ja.attack(KEY, model, *batch, method.replace(epsilon=0.15)))
+    whole = result.queries.sum() / times[1]
+    yield Row(
+        work, "`sweep`", first, warm, f"{rate:,.0f} gradients/s, {rate / whole:.0%} of one batch's rate"
+    )
+    yield Row(work, "`attack` on 256 images at one ε", *times, f"{whole:,.0f} gradients/s", True)
+
+
+def case_attack_host_share() -> Iterator[Row]:
+    """With one stream, this thread's CPU time is the host's work, and the other threads' the kernels'."""
+    for source, data, count in (("mnist-mlp", "digits", 64), (RESNET, CIFAR, 4)):
+        inputs, cores = (ja.load_model(source), *ja.load_data(data, limit=count)), device_plan().streams
+        with planned(streams=1), tempfile.TemporaryDirectory() as folder:
+            (block,) = sweeping.job_of(KEY, *inputs, ja.ASES()).blocks
+            chunk = Chunk(0, 0, count, 0, Path(folder) / "chunk.npz")
+            first = timed(lambda block=block, count=count: block.start(0, count, count), 0)[0]
+            clocks = time.perf_counter, time.thread_time, time.process_time
+            before = [clock() for clock in clocks]
+            write_chunk(chunk, block.start(0, count, count)())
+            warm, host, both = (clock() - start for clock, start in zip(clocks, before))
+        share = f"the host's work is {host * cores / (both - host):.2%} of the kernels' time on all cores"
+        yield Row(f"A chunk of {count} AS-ES runs, {Path(source).stem}", "kernels", first, warm, share)
 
 
 def case_sweep_commands() -> Iterator[Row]:
