@@ -94,7 +94,7 @@ class IncrementalPass:
         for operation in self.operations:
             self._plan(operation)
         # What the windows don't give is computed whole, from whole inputs.
-        whole, self.plain = {graph.output}, []
+        whole, self.plain = {graph.output}, list[Operation]()
         for operation in reversed(self.operations):
             if whole.intersection(operation.outputs) and operation.outputs[0] not in self.windows:
                 whole.update(operation.inputs)
