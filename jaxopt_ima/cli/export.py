@@ -42,7 +42,7 @@ def command(
     from jaxopt_ima.reports.summary import shown
     from jaxopt_ima.solving.choice import parse_picks
     from jaxopt_ima.solving.saved import check, read_allocation
-    from jaxopt_ima.spec.system import as_name
+    from jaxopt_ima.spec.consistency import as_name
     from jaxsweep.files import write_text
 
     system = options.open_system(file, column)

@@ -9,9 +9,10 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from jaxopt_ima.formats.gathering import read_table
 from jaxopt_ima.formats.reading import MAX_SHOWN, WORDING, refusal
+from jaxopt_ima.spec.consistency import as_name
 from jaxopt_ima.spec.design import Allocation
 from jaxopt_ima.spec.level import LEVELS, kinds_of
-from jaxopt_ima.spec.system import Amount, Name, Positive, Record, System, as_name
+from jaxopt_ima.spec.system import Amount, Name, Positive, Record, System
 from jaxopt_ima.spec.windows import MAX_WINDOWS
 from jaxsweep.errors import InputError, suggest
 

@@ -17,7 +17,8 @@ from jaxopt_ima.formats.units import (
     spelled,
     split_value,
 )
-from jaxopt_ima.spec.system import FIELDS, as_name
+from jaxopt_ima.spec.consistency import as_name
+from jaxopt_ima.spec.system import FIELDS
 from jaxsweep.errors import InputError
 from jaxsweep.numbers import EXACT
 

@@ -18,7 +18,8 @@ from jaxopt_ima.formats.resources import read_resources
 from jaxopt_ima.formats.sheets import TEXT_TABLES, WORKBOOKS, Cell, Grid, open_workbook, read_csv
 from jaxopt_ima.formats.tables import Table, log
 from jaxopt_ima.formats.units import split_heading, split_value
-from jaxopt_ima.spec.system import FIELDS, GROUPS, MAX_ROWS, REQUIRED, Source, as_name
+from jaxopt_ima.spec.consistency import GROUPS, MAX_ROWS, as_name
+from jaxopt_ima.spec.system import FIELDS, REQUIRED, Source
 from jaxsweep.errors import InputError, suggest
 from jaxsweep.numbers import EXACT, NumberReader
 from jaxsweep.text import bare

@@ -9,16 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxopt_ima.formats.gathering import SETTINGS, Gathered, gather
-from jaxopt_ima.spec.system import (
-    FIELDS,
-    Fault,
-    Inconsistent,
-    Place,
-    System,
-    as_name,
-    doubtful_priorities,
-    inconsistencies,
-)
+from jaxopt_ima.spec.consistency import Fault, Place, as_name, doubtful_priorities, inconsistencies
+from jaxopt_ima.spec.system import FIELDS, Inconsistent, System
 from jaxsweep.errors import InputError, suggest
 from jaxsweep.files import StrPath
 

@@ -7,7 +7,7 @@ from typing import Any
 from jaxopt_ima.formats.headings import is_dismissed
 from jaxopt_ima.formats.tables import DASHES, Table
 from jaxopt_ima.formats.units import split_heading
-from jaxopt_ima.spec.system import as_name
+from jaxopt_ima.spec.consistency import as_name
 from jaxsweep.numbers import NumberReader
 from jaxsweep.text import bare
 

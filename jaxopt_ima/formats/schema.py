@@ -5,7 +5,8 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from jaxopt_ima.spec.system import FIELDS, GROUPS, System
+from jaxopt_ima.spec.consistency import GROUPS
+from jaxopt_ima.spec.system import FIELDS, System
 
 
 class _Generator(GenerateJsonSchema):

@@ -10,7 +10,7 @@ from typing import Any
 from jaxopt_ima.formats.headings import HEADING_ROWS, check_headings, find_headings, words
 from jaxopt_ima.formats.sheets import Cell, Grid
 from jaxopt_ima.formats.units import QUANTITIES, Measure, is_unit, split_heading, split_value
-from jaxopt_ima.spec.system import MAX_ROWS, Fault
+from jaxopt_ima.spec.consistency import MAX_ROWS, Fault
 from jaxsweep.errors import InputError
 from jaxsweep.numbers import NumberReader
 

@@ -5,7 +5,8 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from jaxopt_ima.spec.system import MAX_ROWS, System
+from jaxopt_ima.spec.consistency import MAX_ROWS
+from jaxopt_ima.spec.system import System
 from jaxopt_ima.spec.unsized import planted_unsized
 from jaxsweep.errors import InputError
 

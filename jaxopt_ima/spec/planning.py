@@ -210,7 +210,11 @@ class Planner:
         for chain, slack in zip(self.system.chains, slacks):
             if slack is None or (slack >= 0 and not everywhere):
                 continue
-            excess = [(name, max(spans[name][1] - floors[name], 0)) for name in chain.tasks if name in floors]
+            excess = [
+                (name, max(spans[name][1] - floors[name], Fraction(0)))
+                for name in chain.tasks
+                if name in floors
+            ]
             if (total := sum(own for _, own in excess)) + slack < 0 or not total:
                 continue  # no budget would mend it
             for name, own in excess:
