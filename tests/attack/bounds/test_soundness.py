@@ -111,8 +111,9 @@ def attacked(model, image, epsilon, norm):
 
     def climb(start, direction):
         def step(change, rate):
-            scores, pull = jax.vjp(lambda change: model.apply(None, (image + change)[None])[0], change)
-            (gradient,) = pull(direction)
+            # Forward mode, since jax can't transpose some of these layers.
+            scores, push = jax.linearize(lambda change: model.apply(None, (image + change)[None])[0], change)
+            gradient = (jax.vmap(push)(jnp.eye(change.size).reshape(-1, *SHAPE)) @ direction).reshape(SHAPE)
             gradient = jnp.sign(gradient) if norm == math.inf else gradient / (abs(gradient).max() + 1e-12)
             return project(change + rate * epsilon * gradient), scores
 
