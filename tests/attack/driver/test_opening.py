@@ -48,7 +48,7 @@ def test_a_black_box_is_asked_about_each_clean_image_once(monkeypatch):
     box = ja.BlackBox(
         lambda images: asked.append(len(images)) or np.resize(images.sum((1, 2, 3)), (10, len(images))).T
     )
-    monkeypatch.setattr(opening, "load_model", lambda source: box)
+    monkeypatch.setattr(opening, "find_object", lambda source: box)
     subject = Inputs(model="mine:box", limit=5).open(batch_size=2)
     assert asked == [2, 2, 1]
     result = attack_subject(

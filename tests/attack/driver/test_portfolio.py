@@ -97,7 +97,7 @@ def test_no_effort_goes_to_a_decided_pair(monkeypatch):
         return attack_subject(key, subject, method, **options)
 
     monkeypatch.setattr(portfolio, "attack_subject", record)
-    _, found = standing(PLAIN, 40, method="ibp")
+    _, found = standing(PLAIN, 40, method="crown")
     assert len(tried) > 2 and (found.lower >= EPSILON).any()
     assert all((radii > found.lower[rows]).all() for rows, radii, _ in tried[1:])
 
