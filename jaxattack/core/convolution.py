@@ -64,9 +64,9 @@ def convolve_transposed(
 
 @jax.jit(static_argnums=(2, 3, 4))
 def _convolve(images: Array, kernel: Array, geometry: Geometry, precision: Any, layout: str) -> Array:
-    precision = precision or jax.config.jax_default_matmul_precision or "highest"
+    precision = precision or jax.config.values["jax_default_matmul_precision"] or "highest"
     # lax checks the arguments, spells the parameters, and under `shard_map` casts the operands.
-    plain = jax.make_jaxpr(lambda *both: direct(*both, geometry, precision, layout))(images, kernel).jaxpr
+    plain = jax.make_jaxpr(lambda x, k: direct(x, k, geometry, precision, layout))(images, kernel).jaxpr
     *casts, last = plain.eqns
     ours = plain.replace(eqns=[*casts, last.replace(primitive=convolve_p)])
     return jax.core.eval_jaxpr(ours, (), images, kernel)[0]
@@ -114,7 +114,7 @@ def _transpose_to_kernel(cotangent: Array, images: Array, kernel: Any, **params:
 def _batched(_: Any, operands: Any, axes: Any, **params: Any) -> tuple[Array, int | None]:
     images, kernel = operands
     if axes[1] is not None:
-        return jax.vmap(functools.partial(_plain, **params), tuple(axes))(images, kernel), 0
+        return jax.vmap(lambda x, k: _plain(x, k, **params), tuple(axes))(images, kernel), 0
     if axes[0] is None:
         return convolve_p.bind(images, kernel, **params), None
     # The lanes join the batch, so that the method is chosen for the work there really is.

@@ -296,10 +296,10 @@ def _is_per_row(value: Value, rows: int) -> bool:
 
 def _unwrapped(value: Value, *, broadcasts: bool = False) -> Value:
     """The value before steps that keep every number in its place, and with `broadcasts` before broadcasts."""
-    while value.source:
+    while source := value.source:
         if value.inlined:
             value = value.inlined
-        elif value.source.only_reshapes() or (broadcasts and value.made_by == "broadcast_in_dim"):
+        elif source.only_reshapes() or (broadcasts and value.made_by == "broadcast_in_dim"):
             value = value.operands[0]
         else:
             break

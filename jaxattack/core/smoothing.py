@@ -33,7 +33,11 @@ _PERIODIC = {"sin": jnp.cos, "cos": lambda x: -jnp.sin(x)}
 _REARRANGING = "reshape transpose squeeze broadcast_in_dim concatenate slice rev pad copy copy_p"
 _ARITHMETIC = "add sub mul div neg max min clamp abs reduce_sum reduce_max dot_general conv_general_dilated"
 _FOR_TWINS = frozenset(f"{_REARRANGING} {_ARITHMETIC}".split())
-_LOGIC = {"and": jnp.multiply, "or": lambda a, b: a + b - a * b, "not": lambda a: 1 - a}
+_LOGIC: dict[str, Callable[..., Array]] = {
+    "and": jnp.multiply,
+    "or": lambda a, b: a + b - a * b,
+    "not": lambda a: 1 - a,
+}
 _SHIFTS = {"shift_left": 1, "shift_right_logical": -1, "shift_right_arithmetic": -1}
 _OTHERS = ("convert_element_type", "select_n", "sign", "rem")
 _HANDLED = _FOR_TWINS.union(_ROUNDING, _COMPARISONS, _SATURATING, _PERIODIC, _LOGIC, _SHIFTS, _OTHERS)

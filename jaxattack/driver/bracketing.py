@@ -13,8 +13,9 @@ from jax import Array
 
 from jaxattack.attacks.gradient.minimum_norm import MinimumNorm
 from jaxattack.attacks.score.square import Square
+from jaxattack.bounds.classifier import checked
 from jaxattack.bounds.nodes import UnsupportedOperation
-from jaxattack.bounds.plan import METHODS
+from jaxattack.bounds.plan import METHODS, Plan
 from jaxattack.core.model import BlackBox, Model
 from jaxattack.core.norms import Norm
 from jaxattack.driver.brackets import Bracket
@@ -165,6 +166,10 @@ def _print_estimate(subject: Subject) -> None:
     print(f"Attacks: roughly {_duration(seconds)}, and compilation.", file=sys.stderr)
 
 
+def _plan(subject: Subject) -> Plan:
+    return plan_for(checked(subject.model), subject.images.shape[1:])
+
+
 def _flops(subject: Subject) -> float:
     devices = subject.scorer.devices
     return device_plan(devices).flops * len(devices or [None])
@@ -189,7 +194,7 @@ def _certify(
         found.missing.append("Bounds need scores that depend on the image alone: nothing is certified.")
         return
     try:
-        plan_for(subject.model, subject.images.shape[1:])  # only traces, and names what has no bounds
+        _plan(subject)  # only traces, and names what has no bounds
         if found.interruption or (left := deadline - time.monotonic()) <= 0:
             found.missing.append("The run ended before the bounds: nothing is certified.")
             return
@@ -216,7 +221,7 @@ def _certify(
 
 def _affordable_inner(found: Bracket, subject: Subject, radii: Sequence[float], progress: bool) -> str | None:
     """How CROWN should bound the hidden layers; None if what is affordable would prove nothing useful."""
-    plan, rows = plan_for(subject.model, subject.images.shape[1:]), np.flatnonzero(found.correct)
+    plan, rows = _plan(subject), np.flatnonzero(found.correct)
     each = plan.work / _flops(subject)
     if not rows.size or (plan.inner != "interval" and (each <= _SLOW_IMAGE or each * len(rows) <= _SLOW_RUN)):
         if progress:
@@ -240,9 +245,9 @@ def _branch(
     found: Bracket, subject: Subject, radii: Sequence[float], deadline: float, quantize: bool, progress: bool
 ) -> None:
     def pairs() -> int:
-        return sum(np.count_nonzero(found.undecided(radius)) for radius in radii)
+        return sum(int(found.undecided(radius).sum()) for radius in radii)
 
-    plan, work = plan_for(subject.model, subject.images.shape[1:]), _BRANCHING * _flops(subject)
+    plan, work = _plan(subject), _BRANCHING * _flops(subject)
     if not pairs() or plan.inner != "backward":  # a deeper network has too many unstable neurons to split
         return
     if progress:

@@ -206,7 +206,7 @@ class Portfolio:
         if isinstance(method, GradientAttack):
             self.gradients += int(result.queries.sum())
         if isinstance(method, RestartPGD):
-            self.late += np.count_nonzero(result.success & (result.queries > _LATE))
+            self.late += int(np.count_nonzero(result.success & (result.queries > _LATE)))
         return closer, margins
 
     def _note_beaten(self, before: np.ndarray, what: str) -> None:

@@ -32,7 +32,8 @@ class Reading(NamedTuple):
     deviation: tuple[float, ...] = ()
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        images = (images - np.float32(self.mean or 0)) * (self.white / np.float32(self.deviation or 1))
+        mean, deviation = np.array(self.mean or 0, np.float32), np.array(self.deviation or 1, np.float32)
+        images = (images - mean) * (self.white / deviation)
         return np.ascontiguousarray(images[..., ::-1]) if self.bgr else images
 
     @property

@@ -193,7 +193,7 @@ def _search(
                 function = jax.tree_util.Partial(margins_at, model, subject.labels[row])
                 search = verifier.prepare(function, centre, _region(centre, epsilons[row], norm))
                 found.seconds[row] += time.monotonic() - start
-                running[pool.submit(timed, row, search)] = row
+                running[pool.submit(timed, int(row), search)] = int(row)
             finish(0)
         finally:
             budget.stop.set()
@@ -223,7 +223,8 @@ def _enter(
     clean, example = subject.images[row][None], np.float32(decision.point).clip(0, 1)
     if quantize:  # towards the clean image, which grows no distance
         steps = (example - clean) * LEVELS
-        example = np.float32((np.rint(clean * LEVELS) + np.trunc(steps + 1e-3 * np.sign(steps))) / LEVELS)
+        levels = np.rint(clean * LEVELS) + np.trunc(steps + 1e-3 * np.sign(steps))
+        example = (levels / LEVELS).astype(np.float32)
     label = subject.labels[[row]]
     logits = subject.scorer.judge(example, np.arange(1), label)
     wins = margins_of(logits, label) / subject.scorer.units(subject.logits[[row]]) < CONFIRMED

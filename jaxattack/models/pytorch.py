@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import hashlib
 import io
 import logging
@@ -84,7 +85,7 @@ def load_module(
         if content:
             with atomic(file) as stored:
                 stored.write(content)
-        return model.replace(name=name, input_shape=input_shape)
+        return dataclasses.replace(model, name=name, input_shape=input_shape)
     reason = reasons[0].removeprefix(f"{name}: ")
     if black_box is False:
         raise InputError(f"{name} can't be converted: {reason}")

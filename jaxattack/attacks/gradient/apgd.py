@@ -111,7 +111,8 @@ class APGD(LpAttack):
         )
         at_checkpoint = moved.position >= moved.period
         checked, back = self._l1_checkpoint(moved) if self.lp is L1 else self._checkpoint(moved)
-        moved = optax.tree.where(at_checkpoint, checked._replace(gains=0, position=0), moved)
+        zero = jnp.zeros_like(moved.position)
+        moved = optax.tree.where(at_checkpoint, checked._replace(gains=zero, position=zero), moved)
         start, direction, _ = optax.tree.where(at_checkpoint & back, moved.best, here)
 
         if self.lp is L1:

@@ -183,8 +183,8 @@ class MinimumNorm(LpAttack):
 
         # Scaling may never cross, as when every changed pixel is at a wall, so extra steps move further out.
         extra_step = steps >= max_steps
-        line_search, least = state.line_search, (_GRID_LEAST_GROWTH if goal.quantize else _LEAST_GROWTH)
-        least *= 2.0 ** jnp.clip(state.steps - line_search_from, 0, _GROWTH_DOUBLINGS)
+        line_search, growth = state.line_search, (_GRID_LEAST_GROWTH if goal.quantize else _LEAST_GROWTH)
+        least = growth * 2.0 ** jnp.clip(state.steps - line_search_from, 0, _GROWTH_DOUBLINGS)
         slope = jnp.sum(direction * unblocked(pixels, line_search.scale * state.change, state.change))
         narrowed = line_search.narrowed(adversarial, excess / jnp.maximum(slope, _TINY), least)
         line_search = optax.tree.where(in_line_search, narrowed, line_search)

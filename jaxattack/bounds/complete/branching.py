@@ -80,7 +80,8 @@ def grow(problem: Packed, tree: Tree, rounds: Array) -> Tree:
     def unfinished(state: tuple[Array, Tree]) -> Array:
         return (state[0] < rounds) & (state[1].size > 0) & (state[1].size < len(tree.iterates))
 
-    return lax.while_loop(unfinished, lambda state: (state[0] + 1, _round(problem, state[1])), (0, tree))[1]
+    start = jnp.array(0), tree
+    return lax.while_loop(unfinished, lambda state: (state[0] + 1, _round(problem, state[1])), start)[1]
 
 
 def _round(problem: Packed, tree: Tree) -> Tree:

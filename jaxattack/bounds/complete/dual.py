@@ -59,6 +59,7 @@ def initial(problem: Packed, count: int) -> Iterate:
     slopes = [(layer.lower + layer.upper > 0).astype(float) for layer in problem.layers[:-1]]
     slopes = [jnp.repeat(slope, count, 1) for slope in slopes]
     zeros = [jnp.zeros_like(slope) for slope in slopes]
+    assert problem.region.down is not None  # `pack` sets it
     change = jnp.zeros((jnp.size(problem.region.down), count))
     return Iterate(change, sides=zeros, duals=slopes, heights=[zero + 0.5 for zero in zeros])
 
@@ -81,9 +82,9 @@ def relaxation(layer: PackedLayer, side: Array, dual: Array) -> Relaxation:
 
 def _backward(problem: Packed, iterate: Iterate, objective: list[Array]) -> tuple[Array, Array, list[Array]]:
     """Back-substitution of Σ objective · z. Gives the offset, and the coefficients on δ and on each h."""
-    on_z, on_h, offset = list[Array](), list[Array](), 0.0
+    on_z, on_h, offset = list[Array](), list[Array](), jnp.array(0.0)
     for number, layer in reversed(list(enumerate(problem.layers))):
-        pulled, terms = objective[number], 0.0
+        pulled, terms = objective[number], jnp.array(0.0)
         if number < len(iterate.sides):
             side, dual = iterate.sides[number], iterate.duals[number]
             lines = relaxation(layer, side, dual)
@@ -93,7 +94,7 @@ def _backward(problem: Packed, iterate: Iterate, objective: list[Array]) -> tupl
             terms = positive * lines.lower_offset + negative * lines.upper_offset
         on_z.insert(0, pulled)
         offset += totals(terms + pulled * layer.bias - abs(pulled) * layer.error)
-    return jnp.asarray(offset), problem.layers[0].backward.times(jnp.concatenate(on_z)), on_h
+    return offset, problem.layers[0].backward.times(jnp.concatenate(on_z)), on_h
 
 
 def _mean_size(array: Array) -> Array:

@@ -133,7 +133,8 @@ def pack(
         packed.append(PackedLayer(tiles[k] if k < count - 1 else None, tiles[count - 1 + k], *columns))
     ends = jax.device_get(region.interval((inputs,)))
     low, high = (_padded(np.ravel(end)[orders[0]], shape.sizes[0]) for end in ends)
-    return jax.device_put(Packed(region.replace(down=-low, up=high), packed, np.argsort(orders[0]))), shape
+    order = jax.device_put(np.argsort(orders[0]))
+    return jax.device_put(Packed(region.replace(down=-low, up=high), packed, order)), shape
 
 
 def _clustered(points: np.ndarray) -> np.ndarray:

@@ -106,8 +106,8 @@ def _rows(
         met, squares = dict[Node, Array](), [jnp.zeros(())]
 
         def step(node: Node, coefficients: Array) -> tuple[Sequence[Array], float]:
-            if errors[node] is not None:
-                squares.append(rounding.squared_error(coefficients, errors[node]))
+            if (error := errors[node]) is not None:
+                squares.append(rounding.squared_error(coefficients, error))
             if isinstance(node, Linear):
                 return node.pull(coefficients), 0.0
             assert isinstance(node, Activation)
@@ -179,6 +179,6 @@ def reduce(function: Function, centre: Array, region: Region, found: Survey) -> 
 def _reach(neurons: Neurons) -> np.ndarray:
     """A bound on |h|."""
     if neurons.lines is None:
-        return neurons.upper.clip(0)
+        return np.clip(neurons.upper, 0, None)
     below, under, above, over = map(np.abs, neurons.lines)
     return np.maximum(below, above) * np.maximum(-neurons.lower, neurons.upper) + np.maximum(under, over)

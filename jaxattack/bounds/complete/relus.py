@@ -1,5 +1,7 @@
 """A network's piecewise linear activations, rewritten as ReLUs, the one kind of neuron that is split."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -92,7 +94,7 @@ def _hinges(node: Elementwise) -> Node:
             Elementwise((source,), node.shape, lambda x: jnp.where(continuous, 0, function(x)), knots)
         )
 
-    def weighted(first: Array, turns: Array) -> object:
+    def weighted(first: Array, turns: Array) -> Callable[..., Array]:
         return lambda x, hinges, rest=0: first * x + (turns * hinges).sum(0) + rest
 
     sums = weighted(first, turns), weighted(abs(first), abs(turns))

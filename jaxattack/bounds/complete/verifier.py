@@ -137,7 +137,7 @@ def _descend(
         rates = first_rate * jnp.geomspace(1, LAST_RATE, ATTACK_STEPS)
         return lax.scan(step, region.project(start.reshape(centre.shape)), rates)[1]
 
-    values, changes = jax.vmap(descend)(starts, outputs, jnp.resize(jnp.array(FIRST_RATES), len(starts)))
+    values, changes = jax.vmap(descend)(starts, outputs, jnp.resize(jnp.array(FIRST_RATES), (len(starts),)))
     best = jnp.nan_to_num(values, nan=jnp.inf).argmin()
     return values.ravel()[best], centre + lax.collapse(changes, 0, 2)[best]
 

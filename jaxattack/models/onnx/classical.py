@@ -12,7 +12,8 @@ TRANSFORMS = {"NONE": lambda scores: scores, "SOFTMAX": jax.nn.softmax, "LOGISTI
 
 @rule("ai.onnx.ml.Scaler")
 def _scale(call: Call, x: Any) -> Any:
-    return (x - np.float32([call.get("offset", [0])])) * np.float32([call.get("scale", [1])])
+    offset, scale = call.get("offset", [0]), call.get("scale", [1])
+    return (x - np.array([offset], np.float32)) * np.array([scale], np.float32)
 
 
 @rule("ai.onnx.ml.LinearClassifier")
@@ -22,7 +23,7 @@ def _linear_classifier(call: Call, x: Any) -> list[Any]:
     if len(intercepts) < 2 or transform not in TRANSFORMS:
         raise call.lacks(f"{len(intercepts)} intercepts and the transform {transform}")
     weights = np.float32(call.get("coefficients")).reshape(len(intercepts), -1)
-    return [None, TRANSFORMS[transform](x @ weights.T + np.float32([intercepts]))]
+    return [None, TRANSFORMS[transform](x @ weights.T + np.array([intercepts], np.float32))]
 
 
 @rule("ai.onnx.ml.Normalizer")
