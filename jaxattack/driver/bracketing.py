@@ -15,7 +15,7 @@ from jaxattack.attacks.gradient.minimum_norm import MinimumNorm
 from jaxattack.attacks.score.square import Square
 from jaxattack.bounds.classifier import checked
 from jaxattack.bounds.nodes import UnsupportedOperation
-from jaxattack.bounds.plan import METHODS, BoundOptions
+from jaxattack.bounds.plan import METHODS, BoundPlan
 from jaxattack.core.model import BlackBox, Model
 from jaxattack.core.norms import Norm
 from jaxattack.driver.brackets import Bracket
@@ -166,7 +166,7 @@ def _print_estimate(subject: Subject) -> None:
     print(f"Attacks: roughly {_duration(seconds)}, and compilation.", file=sys.stderr)
 
 
-def _plan(subject: Subject) -> BoundOptions:
+def _plan(subject: Subject) -> BoundPlan:
     return plan_for(checked(subject.model), subject.images.shape[1:])
 
 
