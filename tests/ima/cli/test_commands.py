@@ -137,8 +137,8 @@ def test_names_stay_text_on_the_terminal_in_tables_and_in_a_browser(run, browser
 def test_a_missing_level_is_skipped(run, lacking):
     system = {key: value for key, value in ODD.items() if key != lacking}
     status, output, _ = run("solve system.json --json --out out", system=system)
-    kept = "partitions" if lacking == "tasks" else "tasks"
-    assert (status, list(json.loads(output)["design"])) == (0, [kept])
+    kept = ["partitions", "budgets", "frames", "windows"] if lacking == "tasks" else ["tasks"]
+    assert (status, list(json.loads(output)["design"])) == (0, kept)
     assert run("check system.json out/allocation.json")[0] == 0
 
 
