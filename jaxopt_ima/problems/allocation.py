@@ -65,6 +65,9 @@ class AllocationProblem(Problem):
     origin: Array | None  # (items,) an earlier allocation, with -1 for new items
     max_moves: Array | None  # how many items may leave their bin in `origin`
     runs_once: Array | None = None  # in a `stack` with periodic tasks: whether this one's cost is still Eq. 6
+    own_items: Array | None = (
+        None  # in a `stack`: how many items come before the padding, in the file's order
+    )
 
     @property
     def items(self) -> int:
@@ -133,6 +136,11 @@ class AllocationProblem(Problem):
         given = rows.T[self.order]
         columns = jnp.clip(given.astype(jnp.int32), 0, self.bins - 1)
         return columns, (columns == given).all(0)
+
+    def without_padding(self, rows: Array) -> Array:
+        if self.own_items is None:
+            return rows
+        return jnp.where(jnp.arange(self.items)[None] < self.own_items, rows, -1)
 
     def to_rows(self, columns: Array) -> Array:
         return columns[self.position].T.astype(jnp.int32)

@@ -73,6 +73,10 @@ class Problem(PyTree, abc.ABC):
     def to_columns(self, rows: Array) -> tuple[Array, Array]:
         """The user's candidates (n, D) as columns within the bounds, and which (n,) needed no change."""
 
+    def without_padding(self, rows: Array) -> Array:
+        """Rows (P, D) with -1 for each variable that `stack` added."""
+        return rows
+
     def to_rows(self, columns: Array) -> Array:
         """Candidates (D, n) as the user's rows."""
         return columns.T

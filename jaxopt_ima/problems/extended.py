@@ -50,7 +50,7 @@ class ExtendedProblem(Problem):
             if function is None:
                 return own
             each = jax.vmap(lambda row: as_vector(function(self.params, row), what), out_axes=1)
-            return jnp.concatenate([own, each(self.to_rows(columns))])
+            return jnp.concatenate([own, each(self.without_padding(self.to_rows(columns)))])
 
         objectives, constraints = self.base.measure(columns)
         objectives = added(objectives, self.objectives, "objectives")
@@ -61,6 +61,9 @@ class ExtendedProblem(Problem):
 
     def to_columns(self, rows: Array) -> tuple[Array, Array]:
         return self.base.to_columns(rows)
+
+    def without_padding(self, rows: Array) -> Array:
+        return self.base.without_padding(rows)
 
     def to_rows(self, columns: Array) -> Array:
         return self.base.to_rows(columns)
@@ -79,6 +82,7 @@ def extend(
         problem: any, such as a `task_problem`.
         objectives: `objectives(params, x)` gives one or more numbers to minimise, for one candidate (D,) as a
             front gives it. For an allocation that is each item's bin, as int32, both in the file's order.
+            An item that `stack` added as padding is in bin -1.
         constraints: likewise, numbers that must be at most 0.
         params: any pytree of arrays, traced. A new function compiles again; new `params` don't.
 

@@ -110,6 +110,7 @@ class _Padding:
                 "origin", self._items(np.full(own.items, -1) if own.origin is None else own.origin, -1)
             ),
             "max_moves": rule("max_moves", np.int32(self.items) if own.max_moves is None else own.max_moves),
+            "own_items": np.int32(own.items),
             "runs_once": np.bool(not own.by_headroom) if len(self.headroom) > 1 else None,
         }
         return jax.tree.map(

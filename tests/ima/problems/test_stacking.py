@@ -44,3 +44,13 @@ def test_systems_of_other_sizes_and_rules_keep_their_scores(kind):
 def test_the_two_levels_do_not_stack():
     with pytest.raises(InputError, match="not both"):
         ima.stack([ima.task_problem(ima.example()), ima.partition_problem(ima.example())])
+
+
+def test_a_users_constraint_counts_no_padding():
+    batch = ima.stack(ima.partition_problem(ima.generate(0, 20, count, 2)) for count in (3, 5))
+
+    def on_first_node(problem):
+        counted = ima.extend(problem, constraints=lambda _, nodes: (nodes == 0).sum())
+        return ima.evaluate(counted, np.zeros(5, int)).constraints[-1]
+
+    assert jax.vmap(on_first_node)(batch).tolist() == [3, 5]
