@@ -85,7 +85,7 @@ def found(lanes: Lanes, slots: Array) -> tuple[Found, Array]:
     return jax.vmap(loop.found)(states, goals, methods), margins
 
 
-class Call(NamedTuple):
+class Stepping(NamedTuple):
     """What picks the code of `advance`."""
 
     looped: bool  # whether it may take more than one step
@@ -95,7 +95,7 @@ class Call(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames="call", donate_argnames="states")
 def advance(
-    states: Any, tasks: Task, idle: Array, model: Model, until: Array, call: Call
+    states: Any, tasks: Task, idle: Array, model: Model, until: Array, call: Stepping
 ) -> tuple[Any, Array]:
     """Step all lanes on a JAX model. Returns their states, and which have ended or are `idle`.
 

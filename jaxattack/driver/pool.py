@@ -56,12 +56,12 @@ class Pool:
             generation = lanes.generation_of.eval_shape(key, traceable, take(tasks, 0))
             self.population, self.share = generation.population, generation.share
             self.most_lanes = working_bytes(scorer.devices) // generation.lane_bytes
-        self.call: lanes.Call | None = None  # None if the host has the candidates scored
+        self.call: lanes.Stepping | None = None  # None if the host has the candidates scored
         if isinstance(scorer, ModelScorer) and self._fits_a_call(scorer):
             activations, layouts = scorer.footprint.activations, scorer.footprint.layouts
             light = scorer.batch_size * activations <= LOOPED_FLOATS
             looped = scorer.plan.accelerator or (light and layouts <= ({CHANNELS_LAST} if scores else set()))
-            self.call = lanes.Call(looped, scorer.plan.search_precision, scorer.devices)
+            self.call = lanes.Stepping(looped, scorer.plan.search_precision, scorer.devices)
 
     def _fits_a_call(self, scorer: ModelScorer) -> bool:
         """Whether one lane's generation may be scored at once."""

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxattack.bounds.complete import dual
-from jaxattack.bounds.complete.dual import TINY, Iterate
+from jaxattack.bounds.complete.dual import TINY, PrimalDual
 from jaxattack.bounds.complete.packing import Packed
 from jaxattack.bounds.propagation import in_full_precision
 
@@ -52,13 +52,13 @@ class Tree(NamedTuple):
     bounds: Array  # (batch,)
 
 
-def _flat(iterate: Iterate) -> Array:
+def _flat(iterate: PrimalDual) -> Array:
     # Fused with its neighbours, the transposition takes a quarter of the whole search.
     return lax.optimization_barrier(lax.optimization_barrier(jnp.concatenate(jax.tree.leaves(iterate))).T)
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def plant(roots: Iterate, outputs: Array, bounds: Array, capacity: int) -> Tree:
+def plant(roots: PrimalDual, outputs: Array, bounds: Array, capacity: int) -> Tree:
     """A tree of those of a batch of roots whose bounds are not positive, the lowest on top."""
     batch, order = len(outputs), jnp.argsort(jnp.where(bounds > 0, jnp.inf, -bounds))
     none = jnp.zeros(batch, jnp.int32)
@@ -129,7 +129,7 @@ def _round(problem: Packed, tree: Tree) -> Tree:
     )
 
 
-def _children(problem: Packed, rows: Array, branch: Branch) -> Iterate:
+def _children(problem: Packed, rows: Array, branch: Branch) -> PrimalDual:
     """The parents' iterates, each with one more split, whose multiplier starts at 0."""
     leaves, structure = jax.tree.flatten(jax.eval_shape(lambda: dual.initial(problem, 1)))
     parent = jax.tree.unflatten(structure, lax.split(rows.T, [len(leaf) for leaf in leaves]))

@@ -39,7 +39,7 @@ LARGEST_SLOPE_STEP = 0.5
 MULTIPLIER_FLOOR = 0.3
 
 
-class Iterate(NamedTuple):
+class PrimalDual(NamedTuple):
     """A batch of subproblems, one a column. The lists have an array for each hidden layer."""
 
     change: Array  # δ
@@ -49,19 +49,19 @@ class Iterate(NamedTuple):
 
 
 class Solution(NamedTuple):
-    iterate: Iterate
+    iterate: PrimalDual
     bound: Array  # the best of all steps, less the allowance for rounding
     coefficients: list[Array]  # on each h, in the last step
 
 
-def initial(problem: Packed, count: int) -> Iterate:
+def initial(problem: Packed, count: int) -> PrimalDual:
     """`count` copies of the whole problem, with CROWN's slopes."""
     slopes = [(layer.lower + layer.upper > 0).astype(float) for layer in problem.layers[:-1]]
     slopes = [jnp.repeat(slope, count, 1) for slope in slopes]
     zeros = [jnp.zeros_like(slope) for slope in slopes]
     assert problem.region.down is not None  # `pack` sets it
     change = jnp.zeros((jnp.size(problem.region.down), count))
-    return Iterate(change, sides=zeros, duals=slopes, heights=[zero + 0.5 for zero in zeros])
+    return PrimalDual(change, sides=zeros, duals=slopes, heights=[zero + 0.5 for zero in zeros])
 
 
 def splittable(layer: PackedLayer) -> Array:
@@ -80,7 +80,9 @@ def relaxation(layer: PackedLayer, side: Array, dual: Array) -> Relaxation:
     return Relaxation(below, jnp.zeros((1, 1)), above, jnp.where(side == 0, -chord * low, 0))
 
 
-def _backward(problem: Packed, iterate: Iterate, objective: list[Array]) -> tuple[Array, Array, list[Array]]:
+def _backward(
+    problem: Packed, iterate: PrimalDual, objective: list[Array]
+) -> tuple[Array, Array, list[Array]]:
     """Back-substitution of Σ objective · z. Gives the offset, and the coefficients on δ and on each h."""
     on_z, on_h, offset = list[Array](), list[Array](), jnp.array(0.0)
     for number, layer in reversed(list(enumerate(problem.layers))):
@@ -102,7 +104,7 @@ def _mean_size(array: Array) -> Array:
 
 
 def _step(
-    problem: Packed, iterate: Iterate, objective: list[Array], rates: Rates, scale: Array, progress: Array
+    problem: Packed, iterate: PrimalDual, objective: list[Array], rates: Rates, scale: Array, progress: Array
 ) -> Solution:
     offset, on_change, on_h = _backward(problem, iterate, objective)
     region, primal = problem.region, rates.primal * scale[None]
@@ -134,11 +136,16 @@ def _step(
             moved = jnp.where(side == 0, moved, multiplier)
         duals.append(moved)
         heights.append(height)
-    return Solution(Iterate(change, iterate.sides, duals, heights), bound, on_h)
+    return Solution(PrimalDual(change, iterate.sides, duals, heights), bound, on_h)
 
 
 def solve(
-    problem: Packed, iterate: Iterate, objective: list[Array], steps: Array | int, rates: Rates, scale: Array
+    problem: Packed,
+    iterate: PrimalDual,
+    objective: list[Array],
+    steps: Array | int,
+    rates: Rates,
+    scale: Array,
 ) -> Solution:
     """Lower bounds on Σ objective · z, by `steps` steps whose sizes are scaled by `scale` (subproblems,)."""
 
@@ -156,7 +163,7 @@ def solve(
 
 @jax.jit
 @in_full_precision
-def bound_neurons(problem: Packed, neurons: Array, signs: Array, steps: Array) -> tuple[Array, Iterate]:
+def bound_neurons(problem: Packed, neurons: Array, signs: Array, steps: Array) -> tuple[Array, PrimalDual]:
     """α-CROWN's lower bounds on signs · z of `neurons`, which are numbered through all layers."""
     sizes = [len(layer.bias) for layer in problem.layers]
     chosen = jnp.where(jnp.arange(sum(sizes))[:, None] == neurons[None], signs[None], 0)

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxattack.bounds.complete import branching, dual
-from jaxattack.bounds.complete.dual import Iterate
+from jaxattack.bounds.complete.dual import PrimalDual
 from jaxattack.bounds.complete.packing import Packed, Shape, pack
 from jaxattack.bounds.complete.reduction import Function, reduce, reduced_bytes, survey
 from jaxattack.bounds.plan import BoundOptions
@@ -84,7 +84,7 @@ class Verifier:
         if (bounds > 0).all():
             return lambda _: Decision("proved", bound=float(bounds.min()))
         memory = int(self.options.memory or device_plan().memory)
-        attack = _Attack(function, centre, region, self.slack)
+        attack = _CounterexampleSearch(function, centre, region, self.slack)
         if np.isfinite(bounds).all() and reduced_bytes(found, centre.size) <= memory // 2:
             layers = reduce(function, centre, region, found)
             problem, shape = pack(layers, region, centre.shape, self.shapes)
@@ -99,7 +99,7 @@ class Verifier:
         return only_attack
 
 
-class _Attack(NamedTuple):
+class _CounterexampleSearch(NamedTuple):
     function: Function
     centre: Array
     region: Region
@@ -146,7 +146,13 @@ class _BranchAndBound:
     """The host's part of one search: it keeps the clock, and attacks between compiled calls."""
 
     def __init__(
-        self, problem: Packed, shape: Shape, outputs: np.ndarray, attack: _Attack, memory: int, compiled: set
+        self,
+        problem: Packed,
+        shape: Shape,
+        outputs: np.ndarray,
+        attack: _CounterexampleSearch,
+        memory: int,
+        compiled: set,
     ) -> None:
         self.problem, self.outputs, self.attack, self.compiled = problem, outputs, attack, compiled
         plan, row_bytes = device_plan(), 4 * (shape.sizes[0] + 3 * sum(shape.sizes[1:]))
@@ -189,13 +195,13 @@ class _BranchAndBound:
             self.compiled.add(function)
         return result
 
-    def _bound(self, neurons: np.ndarray, signs: np.ndarray, steps: int) -> tuple[np.ndarray, Iterate]:
+    def _bound(self, neurons: np.ndarray, signs: np.ndarray, steps: int) -> tuple[np.ndarray, PrimalDual]:
         filled = np.resize(np.int32(neurons), self.batch), np.resize(np.float32(signs), self.batch)
         bounds, iterate = self._call(dual.bound_neurons, self.problem, *filled, steps)
         self.work += steps * self.step_work
         return np.asarray(bounds)[: len(neurons)], iterate
 
-    def _roots(self, outputs: np.ndarray, steps: int) -> Iterator[tuple[Iterate, np.ndarray, np.ndarray]]:
+    def _roots(self, outputs: np.ndarray, steps: int) -> Iterator[tuple[PrimalDual, np.ndarray, np.ndarray]]:
         """Bound and attack these outputs. Yields each batch that isn't proved, padded with proved ones."""
         for first in range(0, len(outputs), self.batch):
             some = outputs[first : first + self.batch]
@@ -210,7 +216,7 @@ class _BranchAndBound:
     def _attack(self, changes: np.ndarray, outputs: np.ndarray, bounds: np.ndarray) -> None:
         lowest = np.resize(np.argsort(bounds)[: max(np.sum(bounds <= 0), 1)], STARTS)
         starts = changes[lowest][:, np.asarray(self.problem.input_places)], self.outputs[outputs[lowest]]
-        point = self.attack.checked(*self._call(_Attack.start, self.attack, *starts))
+        point = self.attack.checked(*self._call(_CounterexampleSearch.start, self.attack, *starts))
         if point is not None:
             raise _Stop("broken", point)
 
@@ -232,7 +238,7 @@ class _BranchAndBound:
         layers[number] = layers[number]._replace(lower=ends[0], upper=ends[1])
         self.problem = self.problem._replace(layers=layers)
 
-    def _branch(self, roots: Iterate, outputs: np.ndarray, bounds: np.ndarray) -> bool:
+    def _branch(self, roots: PrimalDual, outputs: np.ndarray, bounds: np.ndarray) -> bool:
         """Close every branch under these roots. Returns whether any had to be abandoned."""
         if len(self.problem.layers) == 1:  # the function is linear here, so the bounds are its least values
             return True
