@@ -19,7 +19,7 @@ from jaxsweep.pytree import PyTree, static
 from jaxsweep.runs.job import Measure, Table
 
 
-class Outcome(NamedTuple):
+class AnalysisRows(NamedTuple):
     """What an analysis found on some images."""
 
     columns: Table
@@ -34,7 +34,7 @@ class Analysis(PyTree, abc.ABC):
     note: ClassVar[str]  # what the measures mean
 
     @abc.abstractmethod
-    def run(self, key: Array, subject: Subject, quantize: bool) -> Outcome:
+    def run(self, key: Array, subject: Subject, quantize: bool) -> AnalysisRows:
         """On one device. Ctrl-C is raised, so that no unfinished row is stored."""
 
 
@@ -53,10 +53,10 @@ class Certify(Analysis):
     measures = Measure("correct"), Measure("radius", among="correct")
     note = "A run certifies one image. radius is the mean over the rightly classified images."
 
-    def run(self, key: Array, subject: Subject, quantize: bool) -> Outcome:
+    def run(self, key: Array, subject: Subject, quantize: bool) -> AnalysisRows:
         found = certify_subject(subject, self.norm, self.method, self.box, self.inner)
         columns = {"status": found.status, "radius": found.radius}
-        return Outcome(columns, subject.images, np.zeros_like(subject.correct))
+        return AnalysisRows(columns, subject.images, np.zeros_like(subject.correct))
 
 
 class Verify(Analysis):
@@ -73,7 +73,7 @@ class Verify(Analysis):
     measures = Measure("correct"), Measure("proved"), Measure("broken")
     note = "A run verifies one image. proved and broken are shares of all the images."
 
-    def run(self, key: Array, subject: Subject, quantize: bool) -> Outcome:
+    def run(self, key: Array, subject: Subject, quantize: bool) -> AnalysisRows:
         budget = Budget(self.time_limit, math.inf)
         found = verify_subject(subject, self.epsilon, self.norm, budget, attack=True, quantize=quantize)
         proved, broken = found.status == "proved", found.status == "broken"
@@ -83,7 +83,7 @@ class Verify(Analysis):
             "broken": broken,
             "subproblems": found.subproblems,
         }
-        return Outcome(columns, found.adversarial, broken)
+        return AnalysisRows(columns, found.adversarial, broken)
 
 
 class Evaluate(Analysis):
@@ -103,7 +103,7 @@ class Evaluate(Analysis):
     measures = Measure("correct"), Measure("certified"), Measure("standing")
     note = "A run evaluates one image. certified and standing are the certified and the attacked accuracy."
 
-    def run(self, key: Array, subject: Subject, quantize: bool) -> Outcome:
+    def run(self, key: Array, subject: Subject, quantize: bool) -> AnalysisRows:
         options: Any = self.norm, self.method, self.steps, self.queries, [self.epsilon], quantize
         found = bracket_subject(key, subject, *options)
         if found.interruption is not None:
@@ -112,4 +112,4 @@ class Evaluate(Analysis):
         columns = {name: getattr(found, name).astype(str) for name in ("status", "found_by", "proved_by")}
         columns |= {"lower": found.lower, "upper": found.upper, "certified": certified}
         columns["standing"] = certified | (found.upper > self.epsilon * AT_RADIUS)
-        return Outcome(columns, found.adversarial, found.success)
+        return AnalysisRows(columns, found.adversarial, found.success)

@@ -65,9 +65,7 @@ class AllocationProblem(Problem):
     origin: Array | None  # (items,) an earlier allocation, with -1 for new items
     max_moves: Array | None  # how many items may leave their bin in `origin`
     runs_once: Array | None = None  # in a `stack` with periodic tasks: whether this one's cost is still Eq. 6
-    own_items: Array | None = (
-        None  # in a `stack`: how many items come before the padding, in the file's order
-    )
+    own_items: Array | None = None  # in a `stack`: how many items are not padding
 
     @property
     def items(self) -> int:
