@@ -25,6 +25,7 @@ def test_every_public_name_has_a_docstring():
 
 
 @pytest.mark.parametrize("name", [name for name, thing in PUBLIC.items() if ">>>" in (thing.__doc__ or "")])
+@pytest.mark.slow
 def test_the_docstrings_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, {"__name__": name}, name, None, 0)

@@ -51,6 +51,7 @@ def assert_same(package, found, expected):
     assert found == expected
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_to_the_same_rows_and_repeats_no_finished_chunk(start, left_alone, tmp_path):
     def chunks():
         return {path.name: path.stat().st_mtime_ns for path in tmp_path.glob("chunks/*.npz")}
@@ -69,6 +70,7 @@ def test_a_killed_sweep_resumes_to_the_same_rows_and_repeats_no_finished_chunk(s
 
 
 @pytest.mark.parametrize("package", SWEEPS)
+@pytest.mark.slow
 def test_four_devices_give_the_same_rows(package, start, left_alone, tmp_path):
     assert start(package, tmp_path, devices=4).wait() == 0
     assert (tmp_path / "manifest.json").read_text().count('"cpu"') == 4
@@ -76,6 +78,7 @@ def test_four_devices_give_the_same_rows(package, start, left_alone, tmp_path):
 
 
 @pytest.mark.parametrize("package", SWEEPS)
+@pytest.mark.slow
 def test_two_processes_give_the_same_rows(package, start, left_alone, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -71,6 +71,7 @@ def test_it_breaks_a_fragile_model_and_reports_truly(name):
 
 
 @every_attack
+@pytest.mark.slow
 def test_one_compiled_loop_agrees_with_the_driver_and_new_numbers_trace_nothing(name):
     traces = []
 
@@ -96,6 +97,7 @@ def test_it_lowers_for_accelerators(name):
 
 
 @pytest.mark.parametrize("name", SCORE_ATTACKS)
+@pytest.mark.slow
 def test_a_black_box_sees_exactly_the_queries_reported(name):
     batches = []
 

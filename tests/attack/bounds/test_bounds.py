@@ -136,6 +136,7 @@ def test_the_forward_method_is_sound_when_its_budget_runs_out(monkeypatch):
     check_soundness(lambda w, x: perceptron(w, nn.max_pool(x * w(1, 1, 1, 2), (2, 2))), 2, "crown", "forward")
 
 
+@pytest.mark.slow
 def test_tight_bounds_enclose_a_dense_sample_of_three_pixels():
     class Network(nn.Module):
         @nn.compact

@@ -92,6 +92,7 @@ def tiny(tmp_path):
 
 
 @pytest.mark.parametrize(("split", "seed"), [*(("inputs", seed) for seed in range(8)), ("neurons", 0)])
+@pytest.mark.slow
 def test_answers_agree_with_a_milp_on_both_sides_of_the_true_minimum(tmp_path, split, seed):
     rng = np.random.default_rng(seed)
     layers, boxes = random_layers(rng), np.sort(rng.uniform(-2, 2, (2, 2, SIZES[0])), axis=1)

@@ -66,6 +66,7 @@ def test_every_place_gives_the_plain_result(network, local):
     np.testing.assert_allclose(*both(images, corners, patches), atol=2e-5, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_attack_finds_the_same_with_and_without_it(monkeypatch):
     def model():  # a new function each time, so that it is traced anew
         return ja.Model(lambda _, images: vgg(images)[:, 2:8, 3:9].max((1, 2)))

@@ -65,6 +65,7 @@ def test_the_search_ends_just_below_what_the_bounds_prove(options):
     assert certificate.evaluations.mean() < 6
 
 
+@pytest.mark.slow
 def test_methods_rank_below_the_closest_example():
     options = [{"method": "ibp"}, {"inner": "forward"}, {}, {"method": "tight"}]
     intervals, forward, crown, tight = (

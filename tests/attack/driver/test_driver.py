@@ -129,6 +129,7 @@ def noisy_service(images):
         (ja.BlackBox(noisy_service, random=True), SCORES.replace(queries=200)),
     ],
 )
+@pytest.mark.slow
 def test_a_random_model_falls_only_where_most_draws_are_wrong(model, method):
     subject = prepare(model, IMAGES, LABELS)
     result, plain = attack_subject(KEY, subject, method), run(method=method)

@@ -57,6 +57,7 @@ def test_a_black_box_is_asked_about_each_clean_image_once(monkeypatch):
     assert sum(asked) == 1 + result.queries.sum()
 
 
+@pytest.mark.slow
 def test_evaluate_validates_and_classifies_once(monkeypatch):
     calls = []
 

@@ -52,6 +52,7 @@ def plain():
 
 
 @pytest.mark.parametrize("name", ["PGD", "APGD", "Square", "MinimumNorm", "DeepFool", "ControlledLp"])
+@pytest.mark.slow
 def test_no_single_attack_breaks_what_the_portfolio_left(name):
     closest = name in ("MinimumNorm", "DeepFool")
     method = getattr(ja, name)(*[EPSILON] * (not closest), norm=math.inf)
@@ -72,6 +73,7 @@ def test_rounding_hides_nothing():
     assert set(found.found_by[found.success]) <= {"minimum-norm", "restart-pgd"}
 
 
+@pytest.mark.slow
 def test_scores_and_a_surrogate_beat_misleading_gradients_and_say_so():
     model = ja.Model(misleading, LAYERS)
     left, found = standing(model, 40, queries=200)

@@ -90,7 +90,7 @@ def test_branch_and_bound_alone_agrees_with_a_milp(cases):
 
 
 def test_no_broken_image_is_proved_when_attacks_find_nothing(cases, monkeypatch):
-    monkeypatch.setattr(verifier._Attack, "checked", lambda *_: None)
+    monkeypatch.setattr(verifier._CounterexampleSearch, "checked", lambda *_: None)
     monkeypatch.setattr(verifier, "MOST_ABANDONED", 0)
     for model, images, labels, exact in cases:
         found = verify_subject(
@@ -113,6 +113,7 @@ def test_verify_gives_each_status_and_keeps_its_budget(cases):
             ja.verify(model, images, labels, **{"epsilon": 0.1, **wrong})
 
 
+@pytest.mark.slow
 def test_complete_radii_close_in_on_the_nearest_l2_example(cases):
     model, images, labels, _ = cases[0]
     tight, complete = (

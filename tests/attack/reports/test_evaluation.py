@@ -139,6 +139,7 @@ def test_bad_arguments_are_refused(options):
         ja.evaluate(KEY, MODEL, IMAGES, LABELS, **options)
 
 
+@pytest.mark.slow
 def test_the_command_gates_on_attacked_accuracy(cli, tmp_path):
     line = "jaxattack", "evaluate", "--limit", 8, "--method", "ibp", "--json", "--fail-under"
     failed = cli(*line, "90%", "--epsilon", "0.01,3", "--out", tmp_path)

@@ -62,6 +62,7 @@ def test_a_killed_command_resumes_to_the_same_weights(tmp_path, cli):
     assert sorted(file.name for file in killed.iterdir()) == ["card.json", "weights.safetensors"]
 
 
+@pytest.mark.slow
 def test_convolutions_learn_and_a_head_can_be_trained_on_them(tmp_path, bars):
     images, labels = bars
     key, first = jax.random.key(0), tmp_path / "first"
@@ -170,6 +171,7 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path, bars, capsys):
     np.testing.assert_allclose(model(bars[0][:4]), np.load(stored / "int8/scores.npy"), atol=1e-2)
 
 
+@pytest.mark.slow
 def test_certified_training_certifies_what_plain_training_does_not(tmp_path, bars):
     images, labels = bars
     settings = {"epochs": 40, "batch_size": 20, "learning_rate": 0.01, "test": (images[60:], labels[60:])}

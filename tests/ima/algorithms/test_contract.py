@@ -110,6 +110,7 @@ def test_new_numbers_cause_no_new_trace(algorithm, keys):
     assert len(traces) == before
 
 
+@pytest.mark.slow
 def test_a_run_stepped_alone_from_the_host_equals_its_lane_bit_for_bit(algorithm, keys):
     level, lengths = small_level(), (4, 11, 30)
     problem, fronts = from_level(level), runs_of(keys, level, algorithm, lengths)
@@ -121,6 +122,7 @@ def test_a_run_stepped_alone_from_the_host_equals_its_lane_bit_for_bit(algorithm
         jax.tree.map(np.testing.assert_array_equal, own.front(state, problem), expected)
 
 
+@pytest.mark.slow
 def test_a_step_without_jit_agrees(algorithm, keys):
     problem = from_level(small_level())
     state = step(algorithm.init(keys[0], problem), problem, algorithm)

@@ -21,6 +21,7 @@ from jaxopt_ima.study.indicators import gap
 
 
 @pytest.mark.parametrize("build", [task_level, partition_level])
+@pytest.mark.slow
 def test_running_sums_equal_the_exact_check_under_every_rule(build):
     data, design = planted(1, 30, 14, 4, 0.1, periodic=True, rules=True)
     fullest = statistics.mode(design["tasks"].values())

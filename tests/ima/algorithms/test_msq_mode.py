@@ -21,6 +21,7 @@ def keys():
     ("level", "make", "most"),
     [("tasks", ima.task_problem, 0.15), ("partitions", ima.partition_problem, 0.02)],
 )
+@pytest.mark.slow
 def test_every_run_is_feasible_and_near_the_exact_front(shared, keys, level, make, most):
     fronts = many(keys, make(ima.example()), ima.MSQMODE(population_size=100, generations=150))
     reference = json.loads((shared / "ima" / "paper.front.json").read_text())[level]

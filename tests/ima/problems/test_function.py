@@ -47,6 +47,7 @@ def test_mixed_variables_reach_the_optimum_past_nan():
 @pytest.mark.parametrize(
     ("algorithm", "count"), [(ima.NSGA2, 3), (ima.CCMO, 3), (ima.PPS, 3), (ima.CMOEAD, 5)]
 )
+@pytest.mark.slow
 def test_the_baselines_spread_over_a_front_of_many_objectives(algorithm, count):
     problem = ima.FunctionProblem(simplex, 0.01, np.ones(count + 1))
     front = jax.device_get(ima.optimize(KEY, problem, algorithm(24, 60, archive_size=24)))
