@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxattack.core.inputs import as_labels
-from jaxattack.driver.analyses import Analysis, Outcome
+from jaxattack.driver.analyses import Analysis, AnalysisRows
 from jaxattack.driver.attacking import as_targets, attack_subject, require_fit
 from jaxattack.driver.methods import METHODS
 from jaxattack.driver.pool import take
@@ -157,7 +157,7 @@ def _analysis_block(key: Array, model: str, source: Source, variant: Variant, se
     def start(first: int, last: int, _: int) -> Callable[[], Tables]:
         seed, image = np.divmod(np.arange(first, last), count)
 
-        def run(own: Source, rows: np.ndarray) -> Outcome:
+        def run(own: Source, rows: np.ndarray) -> AnalysisRows:
             with jax.default_device(own.scorer.devices[0] if own.scorer.devices else None):
                 subject = own.subject(rows).probed()
                 own_key = jax.random.fold_in(jax.random.fold_in(key, seed[0]), rows[0])
