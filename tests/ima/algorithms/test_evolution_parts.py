@@ -281,7 +281,7 @@ def test_batches_keep_the_same_front_in_three_objectives_and_then_spread_it():
         assert sorted(held(archive)) == moocore.filter_dominated(np.unique(seen, axis=0)).tolist()
     for _ in range(30):
         archive = offered(draw.dirichlet([1, 1, 1], 40) - 1)
-    nearest = np.sort(spatial.distance_matrix(held(archive), held(archive)), axis=1)[:, 1]
+    nearest = np.sort(spatial.distance.cdist(held(archive), held(archive)), axis=1)[:, 1]
     assert len(nearest) == 30 and nearest.min() > 0.6 * nearest.mean()
 
 
