@@ -86,7 +86,7 @@ def test_branch_and_bound_alone_agrees_with_a_milp(cases):
             assert ((model(found.adversarial).argmax(1) != labels) == (found.status == "broken")).all()
             assert (abs(found.adversarial - images).max((1, 2, 3)) <= epsilons + 1e-6).all()
             reasons += found.reason.tolist()
-    assert reasons.count("branching") >= 8
+    assert reasons.count("branching") >= 10
 
 
 def test_no_broken_image_is_proved_when_attacks_find_nothing(cases, monkeypatch):

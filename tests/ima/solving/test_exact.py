@@ -20,7 +20,7 @@ from tests.ima.small_systems import every_feasible, pareto, small_level
 
 @pytest.fixture(scope="module")
 def cases():
-    return [(level, pareto(every_feasible(level))) for level in map(small_level, range(90))]
+    return [(level, pareto(every_feasible(level))) for level in map(small_level, range(120))]
 
 
 def proved(level):
@@ -33,7 +33,7 @@ def test_exact_equals_brute_force_with_every_rule(cases):
     for level, front in cases:
         assert proved(level) == front
     feasible = [level for level, front in cases if front]
-    assert 25 < len(feasible) < 75
+    assert 30 < len(feasible) < 100
     for rule in ("periodic", "together", "separate", "allowed", "max_moves"):
         assert sum(bool(getattr(level, rule)) for level in feasible) >= 3
 
